@@ -1,0 +1,64 @@
+"""pandas and polars frames and series, read without importing either library."""
+
+from typing import Any
+
+import numpy as np
+
+
+def _library(value: Any) -> str | None:
+    for kind in type(value).__mro__:
+        if kind.__name__ in ("DataFrame", "Series"):
+            library = kind.__module__.partition(".")[0]
+            if library in ("pandas", "polars"):
+                return library
+    return None
+
+
+def is_frame(value: Any) -> bool:
+    return _library(value) is not None
+
+
+def column_names(value: Any) -> tuple[str, ...] | None:
+    return tuple(map(str, value.columns)) if is_frame(value) and len(value.shape) == 2 else None
+
+
+def check_indexes(arguments: dict[str, Any]) -> None:
+    """Rows are matched by position, so pandas objects must agree on their labels."""
+    indexed = [(name, value.index) for name, value in arguments.items() if hasattr(value, "iloc")]
+    for name, index in indexed[1:]:
+        if not index.equals(indexed[0][1]):
+            raise ValueError(
+                f"the pandas indexes of {indexed[0][0]} and {name} differ; align them with "
+                f"{name}.reindex({indexed[0][0]}.index), or pass arrays to match rows by position"
+            )
+
+
+def to_numpy(name: str, value: Any) -> np.ndarray:
+    """The values in float64, or float32 if all are that. A missing value becomes NaN."""
+    pandas, is_table = _library(value) == "pandas", len(value.shape) == 2
+    columns = (
+        zip(value.columns, value.dtypes, strict=True) if is_table else [(value.name, value.dtype)]
+    )
+    single = True
+    for column, dtype in columns:
+        if not (dtype.kind in "biuf" if pandas else dtype.is_numeric() or str(dtype) == "Boolean"):
+            raise TypeError(
+                f"column {column!r} of {name} has dtype {dtype}, but must be numeric or boolean; "
+                "encode text and categories as dummies, and dates as numbers"
+            )
+        single &= str(dtype).lower() in ("float32", "float16")
+    dtype = np.float32 if single else np.float64
+    if pandas:
+        return value.to_numpy(dtype, na_value=np.nan).view()
+    if is_table:
+        return value.cast(float).to_numpy(order="c").astype(dtype, copy=False)
+    return value.cast(float).to_numpy().astype(dtype, copy=False)
+
+
+def labels(name: str, value: Any) -> np.ndarray:
+    """Group or cluster labels as they are."""
+    missing = value.isna() if _library(value) == "pandas" else value.is_null()
+    if missing.any():
+        raise ValueError(f"{name} has a missing value in row {np.argmax(missing.to_numpy())}")
+    values = value.to_numpy()
+    return np.array(values.tolist()) if values.dtype == object else values.view()

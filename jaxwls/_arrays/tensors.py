@@ -1,0 +1,157 @@
+"""Run a JAX function on PyTorch tensors: shared memory both ways, and autograd of any order."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from .. import _backend
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A jitted function as a hashable function of flat arguments."""
+
+    fun: Callable[..., Any]
+    tree: Any
+    static: tuple
+    portable: bool
+
+    def __call__(self, *leaves: Any) -> Any:
+        with _backend.portable_only(self.portable):
+            return self.fun(*self.tree.unflatten(leaves), **dict(self.static))
+
+
+def _vjp(fun: Callable[..., Any], inputs: Sequence[Any], moving: tuple, live: tuple) -> tuple:
+    def some(*values: Any) -> tuple[list, Any]:
+        given = dict(zip(moving, values, strict=True))
+        result = fun(*(given.get(i, a) for i, a in enumerate(inputs)))
+        return [jax.tree.leaves(result)[j] for j in live], result
+
+    return jax.vjp(some, *(inputs[i] for i in moving), has_aux=True)[1:]
+
+
+@dataclasses.dataclass(frozen=True)
+class Gradient:
+    """The gradients of `fun` in its `moving` inputs, from its inputs and `live` cotangents."""
+
+    fun: Callable[..., Any]
+    moving: tuple[int, ...]
+    live: tuple[int, ...]
+
+    def __call__(self, *args: Any) -> Any:
+        count = len(args) - len(self.live)
+        return _vjp(self.fun, args[:count], self.moving, self.live)[0](list(args[count:]))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _forward(fun: Callable[..., Any], moving: tuple, *inputs: Any) -> tuple:
+    """The result and, if it has one float array, what its backward pass needs besides the inputs.
+
+    With more arrays, it is cheaper to wait and see which of them have a gradient.
+    """
+    results = jax.tree.leaves(jax.eval_shape(fun, *inputs)) if moving else []
+    real = tuple(j for j, r in enumerate(results) if jnp.issubdtype(r.dtype, jnp.floating))
+    if len(real) != 1:
+        return fun(*inputs), None
+    pull, result = _vjp(fun, inputs, moving, real)
+    places = {id(a): Input(i) for i, a in enumerate(inputs)}
+    return result, jax.tree.map(lambda a: places.get(id(a), a), pull)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """Stands for an input among saved values, where returning the input would copy it."""
+
+    place: int
+
+
+@jax.jit
+def _backward(pull: Any, cotangent: Any, *inputs: Any) -> tuple:
+    def restore(a: Any) -> Any:
+        return inputs[a.place] if isinstance(a, Input) else a
+
+    return jax.tree.map(restore, pull, is_leaf=lambda a: isinstance(a, Input))([cotangent])
+
+
+@functools.cache
+def _start_cuda() -> None:
+    """JAX would reserve 75% of the GPU's memory on starting, unless the user has said otherwise."""
+    chosen = any(name.startswith(("XLA_PYTHON_CLIENT_", "XLA_CLIENT_")) for name in os.environ)
+    if not chosen:
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    try:
+        jax.devices("cuda")
+    except RuntimeError as error:
+        raise RuntimeError("CUDA tensors need JAX's CUDA build: install jaxwls[cuda]") from error
+    finally:
+        if not chosen:
+            del os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"]
+
+
+def _run(fun: Callable[..., Any], *args: Any) -> Any:
+    def share(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return jax.dlpack.from_dlpack(value.detach().resolve_neg().contiguous())
+
+    with jax.core.eval_context(), jax.enable_x64(True):
+        # JAX must be done reading before the caller may edit a tensor in place.
+        return jax.block_until_ready(fun(*map(share, args)))
+
+
+class Bridge(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, fun: Callable[..., Any], moving: tuple, trees: list, *inputs: Any
+    ) -> tuple:
+        result, ctx.pull = _run(functools.partial(_forward, fun, moving), *inputs)
+        leaves, tree = jax.tree.flatten(result)
+        trees.append(tree)
+        outputs = tuple(map(torch.from_dlpack, leaves))
+        ctx.fun, ctx.moving = fun, moving
+        ctx.others = [None if isinstance(a, torch.Tensor) else a for a in inputs]
+        ctx.save_for_backward(*(a if isinstance(a, torch.Tensor) else None for a in inputs))
+        ctx.mark_non_differentiable(*(t for t in outputs if not t.is_floating_point()))
+        ctx.set_materialize_grads(False)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> tuple:
+        inputs = [a if t is None else t for a, t in zip(ctx.others, ctx.saved_tensors, strict=True)]
+        live = tuple(j for j, c in enumerate(cotangents) if c is not None)
+        given = [cotangents[j] for j in live]
+        if not live:
+            found: Any = ()
+        elif ctx.pull is None or torch.is_grad_enabled():
+            found = _apply(Gradient(ctx.fun, ctx.moving, live), [*inputs, *given])
+        else:
+            found = map(torch.from_dlpack, _run(_backward, ctx.pull, *given, *inputs))
+        gradients = dict(zip(ctx.moving, found, strict=False))
+        return None, None, None, *map(gradients.get, range(len(inputs)))
+
+
+def _apply(fun: Callable[..., Any], inputs: list) -> Any:
+    wanted = (i for i, a in enumerate(inputs) if getattr(a, "requires_grad", False))
+    trees: list = []
+    outputs = Bridge.apply(fun, tuple(wanted) if torch.is_grad_enabled() else (), trees, *inputs)
+    return trees[0].unflatten(outputs)
+
+
+def call(fun: Callable[..., Any], args: tuple, static: dict[str, Any]) -> Any:
+    leaves, tree = jax.tree.flatten(args)
+    devices = {a.device for a in leaves if isinstance(a, torch.Tensor)}
+    if len(devices) > 1:
+        raise ValueError(f"tensors must be on one device, but got {sorted(map(str, devices))}")
+    (device,) = devices
+    if device.type == "cuda":
+        _start_cuda()
+    elif device.type != "cpu":
+        raise ValueError(f"tensors must be on a CPU or a CUDA device, but are on {device}")
+    return _apply(Call(fun, tree, tuple(static.items()), _backend.portable_only.value), leaves)

@@ -1,0 +1,247 @@
+"""Run a function in float64, derivatives included, whatever the caller's `jax_enable_x64`.
+
+`with jax.enable_x64(True)` is not enough: transformations replay a program after the context has
+closed. A region is a primitive that holds a function and reopens the context in each of its
+rules. It is traced for good only when it is lowered, so it also learns the platform.
+
+With x64 off, no float64 array may cross a region's boundary; `_pairs.py` has the ways around.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import NamedSharding, PartitionSpec
+
+from . import _backend, _partition
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Region:
+    fun: Callable[..., list]  # of flat arrays
+    portable: bool
+    # Every input and output has the same leading axes, which `fun` broadcasts. `vmap` then adds
+    # one more, so `fun` sees the whole batch and can branch on it.
+    broadcasts: bool = False
+    # For a function that is linear in all but its first `fixed` inputs: its transpose.
+    transposed: Callable[..., list] | None = None
+    fixed: int = 0
+    partitioning: _partition.Rule | None = None
+
+    def __repr__(self) -> str:
+        return "float64"
+
+    @functools.cached_property
+    def traced(self) -> Any:
+        return jax.jit(self.fun, inline=True)
+
+    def derive(self, fun: Callable[..., list], **changes: Any) -> "Region":
+        return Region(fun, self.portable, **changes)
+
+    @contextlib.contextmanager
+    def opened(self, name: str | None = None) -> Iterator[None]:
+        with (
+            jax.enable_x64(True),
+            jax.default_matmul_precision("highest"),
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+            _backend.portable_only(self.portable),
+            _backend.target("portable" if self.portable else name or _backend.backend_name()),
+        ):
+            yield
+
+    def __call__(self, *args: Any) -> list:
+        avals = [jax.typeof(a) for a in args]
+        with self.opened():
+            shapes = self.traced.eval_shape(*map(_shape_of, avals))
+        # Under shard_map, all operands must vary over the same mesh axes.
+        varying = [a.manual_axis_type.varying for a in avals]
+        missing = [tuple(frozenset().union(*varying) - v) for v in varying]
+        cast = (
+            jax.lax.pcast(a, axes, to="varying") if axes else a
+            for a, axes in zip(args, missing, strict=True)
+        )
+        outputs = tuple((s.shape, s.dtype) for s in shapes)
+        devices = _partition.request_devices() if self.partitioning else None
+        return _region_p.bind(*cast, region=self, outputs=outputs, devices=devices)
+
+
+def _shape_of(aval: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+
+
+def in_float64(fun: Callable[..., Any], *args: Any, **properties: Any) -> Any:
+    """`fun(*args)` as a region, for pytrees. `fun` must not close over traced values."""
+    leaves, tree = jax.tree.flatten(args)
+    result_tree = None
+
+    def flat(*leaves: Any) -> list:
+        nonlocal result_tree
+        results, result_tree = jax.tree.flatten(fun(*tree.unflatten(leaves)))
+        return results
+
+    results = Region(flat, _backend.portable_only.value, **properties)(*leaves)
+    return jax.tree.unflatten(result_tree, results)  # type: ignore[arg-type]
+
+
+def linear_map(
+    forward: Callable[[Any, Any], Any], backward: Callable[[Any, Any], Any], fixed: Any, value: Any
+) -> Any:
+    """`forward(fixed, value)`, linear in `value`, with `backward(fixed, ·)` as its transpose.
+
+    Unlike `custom_vjp`, this keeps forward mode, and the custom rules inside both functions.
+    """
+    fixed_tree = jax.tree.structure(fixed)
+    count = fixed_tree.num_leaves
+    result_tree = None
+
+    def recorded(fixed: Any, value: Any) -> Any:
+        nonlocal result_tree
+        result = forward(fixed, value)
+        result_tree = jax.tree.structure(result)
+        return result
+
+    def transposed(*leaves: Any) -> list:
+        cotangent = jax.tree.unflatten(result_tree, leaves[count:])  # type: ignore[arg-type]
+        return jax.tree.leaves(backward(fixed_tree.unflatten(leaves[:count]), cotangent))
+
+    return in_float64(recorded, fixed, value, transposed=transposed, fixed=count)
+
+
+def _replace(values: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list:
+    changes = dict(zip(places, new, strict=True))
+    return [changes.get(i, value) for i, value in enumerate(values)]
+
+
+def moving(tangents: Any) -> Any:
+    """The tangents of a `custom_jvp` rule, with None for each symbolic zero."""
+    is_zero = lambda t: isinstance(t, jax.custom_derivatives.SymbolicZero)  # noqa: E731
+    return jax.tree.map(lambda t: None if is_zero(t) else t, tangents)
+
+
+def sparse_jvp(fun: Callable[..., Any], primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+    """`jax.jvp`, holding fixed the leaves whose tangent is None: a made-up zero can become NaN."""
+    leaves, tree = jax.tree.flatten(primals)
+    slopes = tree.flatten_up_to(tangents)
+    places = [i for i, slope in enumerate(slopes) if slope is not None]
+    return jax.jvp(
+        lambda *some: fun(*tree.unflatten(_replace(leaves, places, some))),
+        [leaves[i] for i in places],
+        [slopes[i] for i in places],
+    )
+
+
+_region_p = Primitive("in_float64")
+_region_p.multiple_results = True
+
+
+@_region_p.def_impl
+def _run(*args: Any, **params: Any) -> list:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(_region_p.bind, **params))(*args)
+
+
+@_region_p.def_abstract_eval
+def _result_types(*avals: Any, outputs: tuple, **_: Any) -> list:
+    mesh = max((a.sharding.mesh for a in avals), key=lambda mesh: mesh.size)
+    sharding, varying = NamedSharding(mesh, PartitionSpec()), avals[0].manual_axis_type
+    return [
+        jax.core.ShapedArray(shape, dtype, sharding=sharding, manual_axis_type=varying)
+        for shape, dtype in outputs
+    ]
+
+
+def _lower(platform: str | None, ctx: Any, *args: Any, region: Region, **_: Any) -> Any:
+    name, fun = _backend.for_platform(platform), region.traced
+    if _partition.is_automatic(ctx.module_context.axis_context) and not region.portable:
+        # XLA would gather the operands of an opaque call, but it can partition plain operations.
+        name = "portable"
+        if region.partitioning:
+            fun = _partition.partitioned(region, region.partitioning, ctx.avals_in, ctx.avals_out)
+    with region.opened(name):
+        plain = [jax.core.ShapedArray(a.shape, a.dtype) for a in ctx.avals_in]
+        return mlir.lower_fun(fun, multiple_results=True)(ctx.replace(avals_in=plain), *args)
+
+
+mlir.register_lowering(_region_p, functools.partial(_lower, None))
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(_region_p, functools.partial(_lower, _platform), platform=_platform)
+
+
+def _batch(args: Sequence[Any], axes: Sequence[int | None], *, region: Region, **_: Any) -> tuple:
+    args = [
+        a if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in zip(args, axes, strict=True)
+    ]
+    if region.broadcasts:
+        results = region(
+            *(a[None] if axis is None else a for a, axis in zip(args, axes, strict=True))
+        )
+        shared = [len(r) == 1 for r in results]
+        results = [r[0] if same else r for r, same in zip(results, shared, strict=True)]
+        return results, [None if same else 0 for same in shared]
+
+    in_axes = [None if axis is None else 0 for axis in axes]
+    transposed = None
+    if region.transposed and None not in in_axes[region.fixed :]:
+
+        def transposed(*flat: Any) -> list:
+            mapped = in_axes[: region.fixed] + [0] * (len(flat) - region.fixed)
+            return jax.vmap(region.transposed, mapped)(*flat)  # type: ignore[arg-type]
+
+    fun = jax.vmap(region.traced, in_axes)
+    results = region.derive(fun, transposed=transposed, fixed=region.fixed)(*args)
+    return results, [0] * len(results)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, region: Region, **_: Any) -> tuple:
+    results = region(*primals)
+    slopes = [ad.Zero(jax.typeof(r).to_tangent_aval()) for r in results]
+    places = [i for i, t in enumerate(tangents) if type(t) is not ad.Zero]
+    real = [j for j, r in enumerate(results) if jnp.issubdtype(r.dtype, jnp.floating)]
+    if not places or not real:
+        return results, slopes
+    count = len(primals)
+
+    def tangent(*flat: Any) -> list:
+        given = _replace([None] * count, places, flat[count:])
+        everything = sparse_jvp(region.traced, flat[:count], tuple(given))[1]
+        return [everything[j] for j in real]
+
+    found = region.derive(tangent)(*primals, *(tangents[i] for i in places))
+    return results, _replace(slopes, real, found)
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, region: Region, **_: Any) -> list:
+    places = [i for i, a in enumerate(args) if ad.is_undefined_primal(a)]
+    known = [i for i in range(len(args)) if i not in places]
+    live = [j for j, c in enumerate(cotangents) if type(c) is not ad.Zero]
+    nothing = [None] * len(args)
+    if not live:
+        return nothing
+    if region.transposed:
+        given = (*args[: region.fixed], *map(ad.instantiate_zeros, cotangents))
+        found = region.derive(region.transposed)(*given)
+        return _replace(nothing, places, [found[i - region.fixed] for i in places])
+    shapes = [_shape_of(args[i].aval) for i in places]
+
+    def transposed(*flat: Any) -> list:
+        def linear(*unknown: Any) -> list:
+            values = _replace(nothing, known + places, flat[: len(known)] + unknown)
+            results = region.traced(*values)
+            return [results[j] for j in live]
+
+        return list(jax.linear_transpose(linear, *shapes)(list(flat[len(known) :])))
+
+    found = region.derive(transposed)(*(args[i] for i in known), *(cotangents[j] for j in live))
+    return _replace(nothing, places, found)
+
+
+batching.primitive_batchers[_region_p] = _batch
+ad.primitive_jvps[_region_p] = _jvp
+ad.primitive_transposes[_region_p] = _transpose

@@ -1,0 +1,155 @@
+"""The hot passes, each sent to the back end that is being traced for.
+
+`portable.py` and `normal.py` define them in plain JAX. `cpu` and `cuda` replace some of them, and
+are imported only when a program needs them.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .. import _backend
+from .._algebra import matmul
+from .._float64 import moving, sparse_jvp
+from .._problem import Moments, Problem, Solution, Totals, Triangle
+from . import normal, portable
+
+FUSED_COLUMNS = 65  # p ≤ 64, and an intercept
+
+
+def _cpu(*arrays: Array | None) -> Any:
+    """The CPU kernels if they apply. They take an empty array for one that was left out."""
+    if _backend.target.value != "cpu" or any(a is not None and a.size == 0 for a in arrays):
+        return None
+    from . import cpu
+
+    return cpu
+
+
+def _cpu_for(problem: Problem) -> Any:
+    return _cpu(problem.X, problem.y, problem.w, problem.ridge) if problem.num_groups else None
+
+
+def sorted_rows(problem: Problem) -> tuple[Array, Array] | None:
+    """Row numbers sorted by group, and the (begin, end) of each group among them."""
+    if problem.groups is None:
+        return None
+    kernels = _cpu(problem.groups) or portable
+    order, ends = kernels.sort_by_group(problem.groups, problem.num_groups + 1)
+    ends = ends[..., 0, :-1]
+    begins = jnp.concatenate([jnp.zeros_like(ends[..., :1]), ends[..., :-1]], -1)
+    return order, jnp.stack([begins, ends], -1)
+
+
+def moments(problem: Problem, coef: Array | None = None, basis: Array | None = None) -> Moments:
+    if cpu := _cpu_for(problem):
+        return cpu.moments(problem, sorted_rows(problem), coef, basis)
+    return portable.moments(problem, coef, basis)
+
+
+def _is_fused_on_cpu(problem: Problem) -> bool:
+    if not (cpu := _cpu_for(problem)) or problem.P > FUSED_COLUMNS or problem.k > 64:
+        return False
+    return cpu.split_count(math.prod(problem.batch), problem.n * (problem.P + problem.k)) < 4
+
+
+def _estimate(problem: Problem, with_basis: bool) -> normal.Estimate:
+    if _backend.target.value == "cuda":
+        from . import cuda
+
+        return cuda.estimate(problem, with_basis)
+    return normal.estimate(problem, moments(problem))
+
+
+def fast_pass(problem: Problem, full: bool) -> Solution:
+    """Solve by the normal equations. The status tells what is left to `refine` and beyond."""
+    if _is_fused_on_cpu(problem):
+        return _cpu_for(problem).fast_pass(problem, sorted_rows(problem), full)
+    return normal.judge(problem, _estimate(problem, full or not problem.single), full)
+
+
+def refine(problem: Problem, solution: Solution, full: bool) -> Solution:
+    if _is_fused_on_cpu(problem):
+        return solution
+    if solution.basis is None:
+        solution = normal.judge(problem, _estimate(problem, True), full)
+    return normal.refine(problem, solution, functools.partial(moments, problem))
+
+
+def triangularise(A: Array, P: int, invert: bool = False) -> Triangle:
+    return (_cpu(A, A[..., :P]) or portable).triangularise(A, P, invert)
+
+
+def invert(A: Array) -> Array:
+    """The inverse of a square matrix, with zeros in place of infinities."""
+    P = A.shape[-1]
+    both = jnp.concatenate([A, jnp.broadcast_to(jnp.eye(P), A.shape)], -1)
+    triangle = triangularise(both, P, True)
+    return matmul(triangle.inverse, triangle.top[..., P:])
+
+
+def transposed_times(X: Array, v: Array) -> Array:
+    """X'v in float64 for finite X, which may be far wider than v."""
+    if _cpu(X, v) and v.shape[-1] <= FUSED_COLUMNS:
+        return moments(Problem(v, X)).cross.mT
+    return matmul(X.mT, v)
+
+
+def pull_back(problem: Problem) -> Any:
+    """The kernel for the backward pass, or None: on a GPU, XLA fuses the rule well."""
+    cpu = _cpu_for(problem)
+    return cpu.pull_back if cpu and problem.groups is None else None
+
+
+def accelerated(kernel: Callable[..., Any], reference: Callable[..., Any], *args: Any) -> Any:
+    """The kernel's value with the reference's derivatives."""
+
+    def rule(args: tuple, slopes: tuple) -> tuple:
+        return sparse_jvp(reference, args, moving(slopes))
+
+    call = jax.custom_jvp(kernel)
+    call.defjvp(rule, symbolic_zeros=True)
+    return call(*args)
+
+
+def _over_batch(reference: Callable[..., Any]) -> Callable[..., Any]:
+    """Kernels give every result for the whole batch, so their references must too."""
+
+    def call(problem: Problem, *states: Array) -> Any:
+        batch = jnp.broadcast_shapes(problem.batch, *(a.shape[:-2] for a in states))
+        results = reference(problem, *states)
+        return jax.tree.map(lambda a: jnp.broadcast_to(a, batch + a.shape[len(batch) :]), results)
+
+    return call
+
+
+def totals(problem: Problem) -> Totals:
+    reference = _over_batch(portable.totals)
+    if cpu := _cpu_for(problem):
+        return accelerated(lambda p: cpu.totals(p, sorted_rows(p)), reference, problem)
+    return reference(problem)
+
+
+def lengths_and_fitted(problem: Problem, basis: Array, coef: Array) -> list[Array]:
+    args = problem.replace(w=None, ridge=None), basis, coef
+    reference = _over_batch(portable.lengths_and_fitted)
+    if (cpu := _cpu_for(problem)) and problem.n > 1:
+        return accelerated(cpu.lengths_and_fitted, reference, *args)
+    return reference(*args)
+
+
+def whitened_gram(problem: Problem, basis: Array) -> Array:
+    """(X·basis)'W(X·basis), differentiable, for rows that are finite wherever w ≠ 0."""
+
+    def kernel(problem: Problem, basis: Array) -> Array:
+        return moments(problem, jnp.zeros_like(basis[..., :1]), basis).gram
+
+    problem = problem.replace(y=jnp.zeros((*(1,) * (basis.ndim - 2), problem.n, 1)), ridge=None)
+    if _cpu_for(problem) and basis.shape[:-2] == problem.batch:
+        return accelerated(kernel, portable.whitened_gram, problem, basis)
+    return portable.whitened_gram(problem, basis)

@@ -1,0 +1,61 @@
+"""Compile Numba functions once, keep them on disk, and let them call each other by name.
+
+Numba optimises a callee again inside each of its callers. A `routine` is compiled once instead,
+and every kernel shares its machine code.
+"""
+
+import functools
+import hashlib
+import typing
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding
+import numba
+from numba import types
+
+from .simd import INT, Pointer, call, doubles, instruction
+
+_routines: dict[str, Callable[..., int]] = {}
+
+
+def _numba_type(hint: Any) -> Any:
+    if hasattr(hint, "_fields"):
+        fields = [_numba_type(h) for h in hint.__annotations__.values()]
+        return types.BaseTuple.from_types(fields, hint)
+    if typing.get_origin(hint) is tuple:
+        return types.BaseTuple.from_types([_numba_type(h) for h in typing.get_args(hint)])
+    return {int: types.int64, bool: types.boolean, Pointer: doubles, None: types.void}[hint]
+
+
+@functools.cache
+def _version() -> str:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(f.read_bytes() for f in sources)).hexdigest()[:12]
+
+
+@functools.cache
+def compiled(function: Callable[..., Any]) -> Any:
+    """`function` as a C function with the types of its annotations."""
+    *args, result = (_numba_type(h) for h in function.__annotations__.values())
+    # Numba's disk cache watches a function's own file only, but also goes by its name.
+    function.__qualname__ = f"{function.__name__}_{_version()}"
+    build = functools.partial(numba.cfunc, result(*args), _nrt=False, error_model="numpy")
+    try:
+        return build(cache=True)(function)
+    except RuntimeError:  # no folder is writable
+        return build()(function)
+
+
+def routine(function: Callable[..., int]) -> Any:
+    """Declare a function that Numba code calls with exactly its annotated types."""
+    symbol = f"jaxwls_{function.__name__}"
+    _routines[symbol] = function
+    return instruction(types.int64)(lambda b, *args: call(b, symbol, INT, *args))
+
+
+def link_routines() -> None:
+    """Must precede the loading of a caller. Callees are declared, so linked, before callers."""
+    for symbol, function in _routines.items():
+        llvmlite.binding.add_symbol(symbol, compiled(function).address)

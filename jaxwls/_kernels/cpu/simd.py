@@ -1,0 +1,316 @@
+"""SIMD vectors and raw memory for Numba, which has neither.
+
+`Lanes` is a register of `LANES` float64 values, with the arithmetic and comparison operators.
+An `Array` is the pair (address, XLA dtype code); reading widens to float64 and writing rounds.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import (
+    intrinsic,
+    lower_builtin,
+    models,
+    register_jitable,
+    register_model,
+    type_callable,
+)
+
+Lanes = Any
+Pointer = Annotated[Any, "to doubles"]
+Array = tuple[int, int]
+
+LANES = 8 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 4
+F16, F32, F64, BF16 = 10, 11, 12, 16
+
+DOUBLE, INT, INT32 = ir.DoubleType(), ir.IntType(64), ir.IntType(32)
+VECTOR = ir.VectorType(DOUBLE, LANES)
+_INDICES = ir.VectorType(INT, LANES)(list(range(LANES)))
+FUSED = ("contract",)
+
+_jitable = functools.partial(register_jitable, _nrt=False, error_model="numpy")
+jitable = _jitable(no_cfunc_wrapper=True)
+inlined = _jitable(no_cfunc_wrapper=True, forceinline=True)
+
+
+class Register(types.Type):
+    def __init__(self, element: ir.Type) -> None:
+        self.llvm = ir.VectorType(element, LANES)
+        super().__init__(f"{LANES} x {element}")
+
+
+@register_model(Register)
+class RegisterModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, register: Register) -> None:
+        super().__init__(manager, register, register.llvm)
+
+
+lanes, mask = Register(DOUBLE), Register(ir.IntType(1))
+doubles, vectors = types.CPointer(types.float64), types.CPointer(lanes)
+
+
+def instruction(result: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make `emit(builder, *LLVM values)` callable from Numba code, returning type `result`."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            # These loops are vectorised by hand. LLVM's unrolling would only slow the compile.
+            builder.function.attributes.add("optsize")
+            value = emit(builder, *cgutils.unpack_tuple(builder, args[0]))
+            return context.get_dummy_value() if value is None else value
+
+        def typed(context: Any, *args: Any) -> Any:
+            return result(types.StarArgTuple.from_types([types.unliteral(a) for a in args])), lower
+
+        return intrinsic(typed)
+
+    return define
+
+
+def call(b: Any, name: str, result: ir.Type, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [a.type for a in args])
+    return b.call(cgutils.get_or_insert_function(b.module, signature, name), args)
+
+
+def spread(b: Any, value: Any) -> Any:
+    """A scalar in every lane; a vector as it is."""
+    if isinstance(value.type, ir.VectorType):
+        return value
+    empty = ir.VectorType(value.type, LANES)(None)
+    first = b.insert_element(empty, value, INT32(0))
+    return b.shuffle_vector(first, empty, ir.VectorType(INT32, LANES)([0] * LANES))
+
+
+def _overload(op: Any, accepts: Callable[..., Any], emit: Callable[..., Any], *kinds: Any) -> None:
+    type_callable(op)(lambda context: accepts)
+    for left, right in kinds:
+        lower_builtin(op, left, right)(lambda context, b, signature, args: emit(b, *args))
+
+
+def _elementwise(op: Any, result: Register, emit: Callable[..., Any]) -> None:
+    pairs = [(lanes, lanes), (lanes, types.float64), (types.float64, lanes)]
+    _overload(
+        op,
+        lambda x, y: result if (x, y) in pairs else None,
+        lambda b, x, y: emit(b, spread(b, x), spread(b, y)),
+        *pairs,
+    )
+
+
+for _name, _ops in {
+    "fadd": (operator.add, operator.iadd),
+    "fsub": (operator.sub, operator.isub),
+    "fmul": (operator.mul, operator.imul),
+    "fdiv": (operator.truediv,),
+}.items():
+    for _op in _ops:
+        _elementwise(_op, lanes, lambda b, x, y, name=_name: getattr(b, name)(x, y, flags=FUSED))
+for _name, _op in {"<": operator.lt, ">": operator.gt, "==": operator.eq}.items():
+    _elementwise(_op, mask, lambda b, x, y, name=_name: b.fcmp_ordered(name, x, y))
+for _name, _op in {"and_": operator.and_, "or_": operator.or_}.items():
+    _overload(
+        _op,
+        lambda x, y: mask if x == y == mask else None,
+        lambda b, x, y, name=_name: getattr(b, name)(x, y),
+        (mask, mask),
+    )
+_overload(
+    operator.add,
+    lambda x, y: x if isinstance(x, types.CPointer) and isinstance(y, types.Integer) else None,
+    lambda b, x, y: b.gep(x, [y]),
+    (types.CPointer, types.Integer),
+)
+
+
+def _unary(name: str) -> Any:
+    return instruction(lanes)(lambda b, x: call(b, f"llvm.{name}.v{LANES}f64", VECTOR, x))
+
+
+def _pointer_to(element: Any, llvm: ir.Type) -> Any:
+    def convert(b: Any, x: Any) -> Any:
+        return (b.inttoptr if x.type == INT else b.bitcast)(x, llvm.as_pointer())
+
+    return instruction(types.CPointer(element))(convert)
+
+
+def _fold(b: Any, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    for level in range(LANES.bit_length() - 1):
+        partner = ir.VectorType(INT32, LANES)([i ^ (LANES >> level + 1) for i in range(LANES)])
+        x = combine(x, b.shuffle_vector(x, x, partner))
+    return b.extract_element(x, INT32(0))
+
+
+def _larger(b: Any, x: Any, y: Any) -> Any:
+    return b.select(b.fcmp_ordered(">", x, y), x, y)
+
+
+def _bits(b: Any, flags: Any) -> Any:
+    return b.zext(b.bitcast(flags, ir.IntType(LANES)), INT)
+
+
+sqrt, absolute = _unary("sqrt"), _unary("fabs")
+splat = instruction(lanes)(spread)
+where = instruction(lanes)(lambda b, flags, x, y: b.select(flags, spread(b, x), spread(b, y)))
+maximum = instruction(lanes)(_larger)
+total = instruction(types.float64)(lambda b, x: _fold(b, x, b.fadd))
+largest = instruction(types.float64)(lambda b, x: _fold(b, x, lambda u, v: _larger(b, u, v)))
+product = instruction(types.float64)(lambda b, x: _fold(b, x, b.fmul))
+lane = instruction(types.float64)(lambda b, x, i: b.extract_element(x, i))
+bits = instruction(types.int64)(_bits)
+count_set = instruction(types.int64)(lambda b, flags: b.ctpop(_bits(b, flags)))
+first_set = instruction(types.int64)(lambda b, flags: b.cttz(_bits(b, flags), cgutils.false_bit))
+as_doubles, as_vectors = _pointer_to(types.float64, DOUBLE), _pointer_to(lanes, VECTOR)
+as_words, as_ints = _pointer_to(types.int64, INT), _pointer_to(types.int32, INT32)
+as_bytes = _pointer_to(types.int8, ir.IntType(8))
+
+
+@instruction(lanes)
+def mantissa(b: Any, x: Any) -> Any:
+    """x / 2^exponent(x), in [1, 2), for positive normal x."""
+    fraction = b.and_(b.bitcast(x, _INDICES.type), spread(b, INT(2**52 - 1)))
+    return b.bitcast(b.or_(fraction, spread(b, INT(1023 << 52))), VECTOR)
+
+
+@instruction(lanes)
+def exponent(b: Any, x: Any) -> Any:
+    biased = b.lshr(b.bitcast(x, _INDICES.type), spread(b, INT(52)))
+    return b.sitofp(b.sub(biased, spread(b, INT(1023))), VECTOR)
+
+
+@instruction(lanes)
+def load(b: Any, pointer: Any) -> Any:
+    return b.load(b.bitcast(pointer, VECTOR.as_pointer()), align=8)
+
+
+@instruction(types.void)
+def store(b: Any, pointer: Any, value: Any) -> None:
+    b.store(spread(b, value), b.bitcast(pointer, VECTOR.as_pointer()), align=8)
+
+
+@instruction(types.void)
+def store_sequence(b: Any, pointer: Any, start: Any) -> None:
+    values = b.add(spread(b, start), _INDICES)
+    b.store(values, b.bitcast(pointer, values.type.as_pointer()), align=8)
+
+
+_STORED = {F32: ("f32", ir.FloatType()), F64: ("f64", DOUBLE), F16: ("i16", ir.IntType(16))}
+_STORED[BF16] = _STORED[F16]
+
+
+def _by_dtype(b: Any, array: Any, index: Any, codes: Any, emit: Callable[..., Any]) -> None:
+    """Branch on the dtype at run time, so that one compiled kernel serves them all."""
+    address, dtype = cgutils.unpack_tuple(b, array)
+    code, *others = codes
+
+    def this_dtype() -> None:
+        emit(code, b.gep(b.inttoptr(address, _STORED[code][1].as_pointer()), [index]))
+
+    if not others:
+        return this_dtype()
+    with b.if_else(b.icmp_signed("==", dtype, INT(code)), likely=True) as (then, otherwise):
+        with then:
+            this_dtype()
+        with otherwise:
+            _by_dtype(b, array, index, others, emit)
+
+
+def _widen(b: Any, value: Any, code: int) -> Any:
+    def like(element: ir.Type) -> ir.Type:
+        return ir.VectorType(element, LANES) if isinstance(value.type, ir.VectorType) else element
+
+    if code == F16:
+        value = b.bitcast(value, like(ir.HalfType()))
+    elif code == BF16:
+        shift = ir.Constant(like(INT32), 16)
+        value = b.bitcast(b.shl(b.zext(value, like(INT32)), shift), like(ir.FloatType()))
+    return b.fpext(value, like(DOUBLE))
+
+
+def _leading(b: Any, count: Any) -> Any:
+    return b.icmp_signed("<", _INDICES, spread(b, count))
+
+
+leading = instruction(mask)(_leading)
+
+
+@instruction(lanes)
+def read(b: Any, array: Any, index: Any, count: Any) -> Any:
+    """Up to `count` elements from `index` on, then zeros. Memory past them is not touched."""
+    result, wanted = cgutils.alloca_once(b, VECTOR), _leading(b, count)
+
+    def emit(code: int, pointer: Any) -> None:
+        name, element = _STORED[code]
+        kind = ir.VectorType(element, LANES)
+        name = f"llvm.masked.load.v{LANES}{name}.p0"
+        b.store(_widen(b, call(b, name, kind, pointer, INT32(1), wanted, kind(None)), code), result)
+
+    _by_dtype(b, array, index, _STORED, emit)
+    return b.load(result)
+
+
+@instruction(types.float64)
+def read_one(b: Any, array: Any, index: Any) -> Any:
+    result = cgutils.alloca_once(b, DOUBLE)
+    _by_dtype(b, array, index, _STORED, lambda c, at: b.store(_widen(b, b.load(at), c), result))
+    return b.load(result)
+
+
+@instruction(types.void)
+def write(b: Any, array: Any, index: Any, count: Any, value: Any) -> None:
+    """Store up to `count` lanes in a float32 or float64 array."""
+    wanted = _leading(b, count)
+
+    def emit(code: int, pointer: Any) -> None:
+        name, element = _STORED[code]
+        rounded = b.fptrunc(value, ir.VectorType(element, LANES))
+        name = f"llvm.masked.store.v{LANES}{name}.p0"
+        call(b, name, ir.VoidType(), rounded, pointer, INT32(1), wanted)
+
+    _by_dtype(b, array, index, (F32, F64), emit)
+
+
+def _address(b: Any, array: Any, index: Any) -> Any:
+    address, dtype = cgutils.unpack_tuple(b, array)
+    size = INT(2)
+    for code, width in ((F32, 4), (F64, 8)):
+        size = b.select(b.icmp_signed("==", dtype, INT(code)), INT(width), size)
+    return b.add(address, b.mul(index, size))
+
+
+@instruction(types.UniTuple(types.int64, 2))
+def skip(b: Any, array: Any, index: Any) -> Any:
+    """The array that starts at `index`."""
+    return b.insert_value(array, _address(b, array, index), 0)
+
+
+@instruction(types.void)
+def prefetch(b: Any, array: Any, index: Any) -> None:
+    pointer = b.inttoptr(_address(b, array, index), cgutils.voidptr_t)
+    call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(2), INT32(1))
+
+
+@instruction(types.int64)
+def padded(b: Any, count: Any) -> Any:
+    """`count` rounded up to whole registers."""
+    return b.and_(b.add(count, INT(LANES - 1)), INT(-LANES))
+
+
+@instruction(doubles)
+def allocate(b: Any, count: Any) -> Any:
+    """Scratch for `count` doubles on a cache line boundary, with the block's address before it."""
+    block = call(b, "malloc", cgutils.voidptr_t, b.add(b.mul(count, INT(8)), INT(192)))
+    start = b.and_(b.add(b.ptrtoint(block, INT), INT(64)), INT(-64))
+    b.store(block, b.inttoptr(b.sub(start, INT(8)), block.type.as_pointer()))
+    return b.inttoptr(start, DOUBLE.as_pointer())
+
+
+@instruction(types.void)
+def release(b: Any, scratch: Any) -> None:
+    header = b.gep(b.bitcast(scratch, cgutils.voidptr_t.as_pointer()), [INT(-1)])
+    call(b, "free", ir.VoidType(), b.load(header))

@@ -1,0 +1,244 @@
+"""The pass over a problem's rows: copy a tile into cache as float64, and add up its moments."""
+
+from typing import Any, NamedTuple
+
+from .compiler import routine
+from .product import DENSE, multiply
+from .simd import (
+    F32,
+    LANES,
+    Array,
+    Lanes,
+    Pointer,
+    as_ints,
+    as_words,
+    count_set,
+    inlined,
+    jitable,
+    leading,
+    load,
+    padded,
+    prefetch,
+    read,
+    read_one,
+    skip,
+    splat,
+    sqrt,
+    store,
+    store_sequence,
+    where,
+)
+
+PLAIN, RESIDUALS, WHITENED = range(3)
+TILE_DOUBLES = 3072  # half of a first-level cache
+
+
+class Layout(NamedTuple):
+    """A row of a tile holds [1, x, y]; the 1 only if `ones`."""
+
+    ones: int
+    p: int
+    k: int
+    columns: int  # ones + p
+    width: int  # columns, padded: the row stride of the moments
+    stride: int  # of the tile
+    height: int  # rows per tile
+
+
+class Rows(NamedTuple):
+    X: Array
+    y: Array
+    y_stride: int
+    w: Array  # address 0 for unit weights
+    order: int  # address of int32 row numbers, or 0 for the rows as they lie
+    begin: int
+    end: int
+
+
+class Scratch(NamedTuple):
+    vectors: Pointer  # three values per row of a tile
+    tile: Pointer
+    spare: Pointer  # a second tile
+    transform: Pointer  # [basis | −coef], with the tile's stride
+    moments: Pointer  # [X y]'W X, on and below the diagonal
+    squares: Pointer  # the diagonal of y'Wy
+    end: Pointer
+
+
+@jitable
+def layout(ones: int, p: int, k: int) -> Layout:
+    # Rows are stored a register at a time, so the last store of X or y needs room to overrun.
+    stride = padded(max(ones + padded(p), ones + p + (padded(k) if k > 1 else 1)))
+    if stride % 64 == 0:
+        stride += LANES  # or the rows of a tile would compete for a few cache sets
+    height = min(128, max(TILE_DOUBLES // stride // LANES * LANES, 32, padded(p // 2)))
+    height = min(height, max(LANES, (1 << 17) // stride // LANES * LANES))
+    return Layout(ones, p, k, ones + p, padded(ones + p), stride, height)
+
+
+@jitable
+def scratch_size(L: Layout) -> int:
+    return 3 * L.height + (2 * L.height + 3 + L.columns + L.width) * L.stride + 3 * LANES
+
+
+@jitable
+def carve(memory: Pointer, L: Layout) -> Scratch:
+    tile = memory + 3 * L.height
+    spare = tile + ((L.height + 1) * L.stride + LANES)
+    transform = spare + ((L.height + 1) * L.stride + LANES)
+    moments = transform + L.columns * L.stride
+    squares = moments + L.width * L.stride
+    return Scratch(memory, tile, spare, transform, moments, squares, squares + (L.stride + LANES))
+
+
+@inlined
+def _copy(source: Array, step: int, count: int, ids: Any, roots: Pointer, T: tuple) -> None:
+    """Scale up to a register of columns from each row. `step` is the source's row stride."""
+    target, stride, rows, ahead = T
+    for i in range(rows):
+        index, root = ids[i] * step, splat(roots[i])
+        prefetch(source, index + ahead)
+        store(target + i * stride, where(root == 0.0, 0.0, read(source, index, count) * root))
+
+
+@inlined
+def column(source: Array, step: int, rows: Rows, at: int, count: int, spare: Pointer) -> Lanes:
+    """One value from each of the next `count` rows, up to a register."""
+    if rows.order == 0 and step == 1:
+        prefetch(source, at + 256)
+        return read(source, at, count)
+    for i in range(min(count, LANES)):
+        spare[i] = read_one(source, step * (as_ints(rows.order)[at + i] if rows.order else at + i))
+    return load(spare)
+
+
+@routine
+def fill(rows: Rows, at: int, count: int, L: Layout, S: Scratch) -> int:
+    """Put √w·[1, x, y] for `count` rows in the tile, zeros where w = 0; count the others.
+
+    A negative weight has a NaN root, which marks its problem like any other bad value.
+    """
+    roots, targets, ids = S.vectors, S.vectors + L.height, as_words(S.vectors + 2 * L.height)
+    present = 0
+    for i in range(0, count, LANES):
+        w = column(rows.w, 1, rows, at + i, count - i, roots + i) if rows.w[0] else splat(1.0)
+        w = where(leading(count - i), w, 0.0)
+        present += count_set(w > 0.0)
+        root = sqrt(w)
+        store(roots + i, root)
+        if L.k == 1:
+            y = column(rows.y, rows.y_stride, rows, at + i, count - i, targets + i)
+            store(targets + i, where(w == 0.0, 0.0, y * root))
+        store_sequence(ids + i, at + i)
+    for i in range(count if rows.order else 0):
+        ids[i] = as_ints(rows.order)[at + i]
+    ahead = 0 if rows.order else max(L.height * L.p, 1024)
+    for j in range(0, L.p, LANES):
+        T, X = (S.tile + (L.ones + j), L.stride, count, ahead), skip(rows.X, j)
+        if X[1] == F32:  # a copy of the loop that knows its dtype
+            _copy((X[0], F32), L.p, L.p - j, ids, roots, T)
+        else:
+            _copy(X, L.p, L.p - j, ids, roots, T)
+    for j in range(0, L.k if L.k > 1 else 0, LANES):
+        T = (S.tile + (L.columns + j), L.stride, count, 0)
+        _copy(skip(rows.y, j), rows.y_stride, L.k - j, ids, roots, T)
+    for i in range(count if L.k == 1 else 0):
+        S.tile[i * L.stride + L.columns] = targets[i]
+    for i in range(count if L.ones else 0):
+        S.tile[i * L.stride] = roots[i]
+    return present
+
+
+@routine
+def transform(L: Layout, S: Scratch, count: int, mode: int, band: int) -> int:
+    """Replace y by the residuals, or if WHITENED put [X·basis, residuals] in the spare tile."""
+    first, target = L.columns // LANES * LANES, S.tile
+    if mode == WHITENED:
+        target = S.spare
+        for i in range(count):
+            j = first
+            while j < L.columns + L.k:
+                y = load(S.tile + (i * L.stride + j))
+                store(target + (i * L.stride + j), where(leading(L.columns - j), 0.0, y))
+                j += LANES
+        X, shape = (S.tile, L.stride, 1), (count, first, L.columns)
+        multiply((target, L.stride), X, (S.transform, L.stride), shape, False, DENSE, band)
+    multiply(
+        (target + first, L.stride),
+        (S.tile, L.stride, 1),
+        (S.transform + first, L.stride),
+        (count, L.columns + L.k - first, L.columns),
+        True,
+        DENSE,
+        DENSE,
+    )
+    return 0
+
+
+@routine
+def set_transform(
+    L: Layout, S: Scratch, basis: Pointer, coef: Pointer, steps: tuple[int, int, int]
+) -> int:
+    """Lay out [basis | −coef] and return the lower bandwidth of the basis.
+
+    `steps` is (whether there is a basis, row stride of coef, distance between entries).
+    """
+    whiten, coef_row, step = steps
+    band = 0
+    for i in range(L.columns):
+        row = S.transform + i * L.stride
+        for j in range(L.columns):
+            row[j] = basis[(i * L.columns + j) * step] if whiten else 0.0
+            if row[j] != 0:
+                band = max(band, i - j)
+        for j in range(L.k):
+            row[L.columns + j] = -coef[(i * coef_row + j) * step]
+    return band
+
+
+@routine
+def accumulate(rows: Rows, L: Layout, S: Scratch, mode: int, band: int) -> int:
+    """Leave the moments of the rows in the scratch, and return the number of rows with w > 0.
+
+    RESIDUALS skips X'WX, which is known from the plain pass.
+    """
+    first = L.columns // LANES * LANES if mode == RESIDUALS else 0
+    q, nobs, at = L.columns + L.k, 0, rows.begin
+    j = 0
+    while j < L.k:
+        store(S.squares + j, 0.0)
+        j += LANES
+    while True:
+        count = min(L.height, rows.end - at)
+        nobs += fill(rows, at, count, L, S)
+        if mode != PLAIN:
+            transform(L, S, count, mode, band)
+        tile = S.spare if mode == WHITENED else S.tile
+        multiply(
+            (S.moments + first * L.width, L.width),
+            (tile + first, 1, L.stride),
+            (tile, L.stride),
+            (q - first, L.width, count),
+            at > rows.begin,
+            first,
+            DENSE,
+        )
+        j = 0
+        while q > L.width and j < L.k:
+            even = odd = splat(0.0)
+            store(tile + (count * L.stride + L.columns + j), 0.0)
+            i = 0
+            while i < count:
+                upper = load(tile + (i * L.stride + L.columns + j))
+                lower = load(tile + ((i + 1) * L.stride + L.columns + j))
+                even, odd = even + upper * upper, odd + lower * lower
+                i += 2
+            store(S.squares + j, load(S.squares + j) + (even + odd))
+            j += LANES
+        at += count
+        if at >= rows.end:
+            break
+    if q <= L.width:  # the squares came for free, in the padding
+        for j in range(L.k):
+            S.squares[j] = S.moments[(L.columns + j) * (L.width + 1)]
+    return nobs

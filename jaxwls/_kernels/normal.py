@@ -1,0 +1,149 @@
+"""From moments to a judged solution: Cholesky, one Newton step, and a second where it is needed.
+
+The second step takes the moments of the residuals. For an ill-conditioned problem it also takes
+those of X·F, which is nearly orthonormal, and so corrects the factor F itself (Cholesky QR twice).
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._algebra import matmul, only
+from .._problem import (
+    INVALID_INPUT,
+    OK,
+    RANK_DEFICIENT,
+    ROUGH,
+    SKEWED,
+    UNSETTLED,
+    Moments,
+    Problem,
+    Solution,
+)
+from .limits import SMALLEST_MOMENT, limits
+
+UNROLLED_COLUMNS = 5
+
+
+class Estimate(NamedTuple):
+    """A first solution, with what is needed to judge it. `limits.py` defines the terms."""
+
+    coef: Array
+    basis: Array | None
+    diagonal: Array  # of X'WX + Λ
+    squares: Array  # y'Wy
+    rss: Array
+    nobs: Array
+    inflation: Array
+    variance: Array  # trace((X'WX + Λ)⁻¹)
+
+
+def inverse_factor(G: Array) -> Array:
+    """Upper triangular F with FF' = G⁻¹; NaN if G is not positive definite."""
+    P = G.shape[-1]
+    if not 0 < P <= UNROLLED_COLUMNS:
+        L = lax.linalg.cholesky(G, symmetrize_input=False)
+        identity = jnp.broadcast_to(jnp.eye(P), G.shape)
+        return lax.linalg.triangular_solve(L, identity, left_side=True, lower=True).mT
+    L_, F = {}, {(i, j): jnp.zeros(G.shape[:-2]) for i in range(P) for j in range(P)}
+    for j in range(P):
+        F[j, j] = 1 / jnp.sqrt(G[..., j, j] - sum(L_[j, t] ** 2 for t in range(j)))
+        for i in range(j + 1, P):
+            L_[i, j] = (G[..., i, j] - sum(L_[i, t] * L_[j, t] for t in range(j))) * F[j, j]
+        for i in range(j):
+            F[i, j] = -sum(L_[j, t] * F[i, t] for t in range(i, j)) * F[j, j]
+    return jnp.stack(list(F.values()), -1).reshape(G.shape)
+
+
+def _with_unit_diagonal(G: Array, dead: Array) -> Array:
+    """An all-zero column gets a pivot of 1, which leaves its coefficient at 0."""
+    return jnp.where(jnp.eye(G.shape[-1], dtype=bool) & dead[..., None], 1, G)
+
+
+def _step(basis: Array, slope: Array, coef: Array, squares: Array, ridge: Array) -> tuple:
+    """The minimum and its residual sum, from the score at `coef` in the basis's coordinates."""
+    step = matmul(basis, slope)
+    rss = squares - (slope**2).sum(-2) - (ridge[..., None] * step * (2 * coef + step)).sum(-2)
+    return coef + step, rss
+
+
+def estimate(problem: Problem, moments: Moments) -> Estimate:
+    ridge = problem.penalty()
+    G = moments.gram + ridge[..., None] * jnp.eye(problem.P)
+    diagonal = jnp.diagonal(G, axis1=-2, axis2=-1)
+    basis = inverse_factor(_with_unit_diagonal(G, diagonal == 0))
+    variances = jnp.where(diagonal == 0, 0, (basis**2).sum(-1))
+    slope = matmul(basis.mT, moments.cross)
+    coef, rss = _step(basis, slope, jnp.zeros(()), moments.squares, ridge)
+    sums = (variances * diagonal).sum(-1), variances.sum(-1)
+    return Estimate(coef, basis, diagonal, moments.squares, rss, moments.nobs, *sums)
+
+
+def judge(problem: Problem, first: Estimate, full: bool) -> Solution:
+    limit, diagonal, ridge = limits(problem, full), first.diagonal, problem.penalty()
+    scale = first.squares + (first.coef**2 * diagonal[..., None]).sum(-2)
+    drift = (first.inflation * first.variance)[..., None] * scale * limit.drift
+    rough = (first.rss < scale * limit.cancellation) | (drift > (first.coef**2).sum(-2))
+    tiny = ((diagonal > 0) & (diagonal < SMALLEST_MOMENT)).any(-1)
+    verdicts = {
+        "bad ridge": (~((ridge >= 0) & jnp.isfinite(ridge)).all(-1), INVALID_INPUT),
+        "not finite": (
+            ~jnp.isfinite(diagonal.sum(-1) + first.squares.sum(-1)),
+            UNSETTLED if limit.overflow else INVALID_INPUT,
+        ),
+        "untrusted": (tiny | ~(first.inflation < limit.trust), UNSETTLED),
+        "skewed": (first.inflation > limit.whiten, SKEWED),
+        "rough": (rough.any(-1), ROUGH),
+    }
+    status = jnp.broadcast_to(_settled(diagonal != 0), problem.batch)
+    for applies, verdict in reversed(verdicts.values()):
+        status = jnp.where(applies, verdict, status)
+    usable = (status != INVALID_INPUT) & (status != UNSETTLED)
+
+    def output(values: Array) -> Array:
+        return only(usable, values)
+
+    if first.basis is None:
+        return Solution(output(first.coef), status)
+    kept = jnp.broadcast_to(diagonal != 0, (*status.shape, problem.P))
+    rss = jnp.maximum(first.rss, 0)
+    return Solution(
+        output(first.coef), status, output(first.basis), kept, output(rss), output(first.nobs)
+    )
+
+
+def _settled(kept: Array) -> Array:
+    return jnp.where(kept.all(-1), OK, RANK_DEFICIENT).astype(jnp.int8)
+
+
+def refine(
+    problem: Problem, solution: Solution, moments: Callable[[Array, Array | None], Moments]
+) -> Solution:
+    """Take the second step for the problems that were judged ROUGH or SKEWED."""
+    ridge, coef, first_basis = problem.penalty(), solution.coef, solution.basis
+    wanted, pull = solution.status >= ROUGH, -ridge[..., None] * coef
+
+    def finish(basis: Array, slope: Array, squares: Array) -> Solution:
+        better, rss = _step(basis, slope, coef, squares, ridge)
+        return solution._replace(
+            coef=only(wanted, better, coef),
+            status=jnp.where(wanted, _settled(solution.kept), solution.status),
+            basis=only(wanted, basis, first_basis),
+            rss=only(wanted, jnp.maximum(rss, 0), solution.rss),
+        )
+
+    def by_residuals() -> Solution:
+        again = moments(coef, None)
+        return finish(first_basis, matmul(first_basis.mT, again.cross + pull), again.squares)
+
+    def by_whitening() -> Solution:
+        again = moments(coef, first_basis)
+        G = again.gram + matmul(first_basis.mT, ridge[..., None] * first_basis)
+        correction = inverse_factor(_with_unit_diagonal(G, ~solution.kept))
+        slope = matmul(correction.mT, again.cross + matmul(first_basis.mT, pull))
+        return finish(matmul(first_basis, correction), slope, again.squares)
+
+    need = wanted.any().astype(jnp.int32) + (solution.status == SKEWED).any()
+    return lax.switch(need, [lambda: solution, by_residuals, by_whitening])

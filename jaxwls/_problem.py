@@ -1,0 +1,149 @@
+"""The records that pass between the layers: a batch of problems, and its solution.
+
+Every array in a record has the same number of batch axes, each of full size or of size 1.
+"""
+
+import dataclasses
+import enum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+class Status(enum.IntEnum):
+    """How one problem ended. The `status` arrays hold these values as int8."""
+
+    OK = 0
+    RANK_DEFICIENT = 1
+    INVALID_INPUT = 2
+
+
+OK, RANK_DEFICIENT, INVALID_INPUT = (int(status) for status in Status)
+# What a fast pass may leave behind: a problem for the careful solver, one whose coefficients need
+# refining, or one whose factor does too.
+UNSETTLED, ROUGH, SKEWED = 3, 4, 5
+
+
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """A dataclass field that belongs to a pytree's structure rather than to its leaves."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+def rank_tolerance(dtype: Any) -> float:
+    """Relative size below which a singular value is rounding noise of data in `dtype`."""
+    rounded = jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 8
+    return 2 * float(np.finfo(np.float32).eps) if rounded else 1e-13
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Minimise Σ w (y − x'β)² + Σ ridge β² for each target. P counts the coefficients."""
+
+    X: Array  # (..., n, p)
+    y: Array  # (..., n, k)
+    w: Array | None = None  # (..., n); None for unit weights
+    ridge: Array | None = None  # (..., 1) or one per slope
+    # (..., n) ids in 0..num_groups-1. The last batch axis then runs over the groups.
+    groups: Array | None = None
+    # (..., P, P + k). Its value is ignored; its tangent is added to that of X'W[X y].
+    moments: Array | None = None
+    # (..., n, P). Where rows are factors that stand for many, these span the same space without
+    # the spread of the weights. Only the rank decision reads them.
+    witness: Array | None = None
+    rounding: Array | None = None  # (...): replaces `tolerance` where that is not static
+    num_groups: int = static(1)
+    intercept: bool = static(False)  # the first coefficient is outside the penalty and the norm
+    ones: bool = static(False)  # its column is not in X
+    single: bool = static(False)  # results are rounded to float32
+    tolerance: float = static(1e-13)  # of the rank decision
+
+    def replace(self, **changes: Any) -> "Problem":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def n(self) -> int:
+        return self.X.shape[-2]
+
+    @property
+    def P(self) -> int:
+        return self.X.shape[-1] + self.ones
+
+    @property
+    def k(self) -> int:
+        return self.y.shape[-1]
+
+    @property
+    def dtype(self) -> Any:
+        return jnp.float32 if self.single else jnp.float64
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        rank = self.X.ndim - 2
+        shape = np.broadcast_shapes(*(a.shape[:rank] for a in jax.tree.leaves(self)))
+        return shape if self.groups is None else (*shape[:-1], self.num_groups)
+
+    def design(self) -> Array:
+        """X in float64, with the intercept's column."""
+        X = self.X.astype(jnp.float64)
+        return jnp.concatenate([jnp.ones((*X.shape[:-1], 1)), X], -1) if self.ones else X
+
+    def weights(self) -> Array:
+        return jnp.ones((*(1,) * (self.X.ndim - 2), self.n)) if self.w is None else wide(self.w)
+
+    def penalty(self) -> Array:
+        """The diagonal of Λ, (..., P)."""
+        ridge = jnp.zeros((1,) * (self.X.ndim - 1)) if self.ridge is None else wide(self.ridge)
+        ridge = jnp.broadcast_to(ridge, (*ridge.shape[:-1], self.P - self.intercept))
+        return jnp.pad(ridge, [(0, 0)] * (ridge.ndim - 1) + [(int(self.intercept), 0)])
+
+
+def wide(array: Array) -> Array:
+    return array.astype(jnp.float64)
+
+
+class Solution(NamedTuple):
+    """Solved problems in float64. One with invalid input holds zeros.
+
+    The `kept` columns of `basis` form F, with FF' the inverse of X'WX + Λ that gives the minimum
+    norm. The others span the null space, and are orthonormal apart from the intercept's row.
+    All but `coef` and `status` are None unless the solution was asked for in full.
+    """
+
+    coef: Array  # (..., P, k)
+    status: Array  # (...) int8
+    basis: Any = None  # (..., P, P)
+    kept: Any = None  # (..., P) bool
+    rss: Any = None  # (..., k)
+    nobs: Any = None  # (...) float64
+    subspace: Any = None  # in place of `basis`, for a problem that was solved in its dual
+
+
+class Moments(NamedTuple):
+    gram: Array  # X'WX, (..., P, P)
+    cross: Array  # X'Wy, (..., P, k)
+    squares: Array  # y'Wy, (..., k)
+    nobs: Array  # (...)
+
+
+class Triangle(NamedTuple):
+    """Q'[A B] for a pivoted QR of A, which has P columns."""
+
+    top: Array  # its first P rows, columns in their given order
+    order: Array  # (..., P): the column that was the pivot of each row
+    leftover: Array  # per column of B, the sum of squares of the other rows
+    inverse: Any  # of top[..., :P] if asked for; a zero pivot gives a zero column
+
+
+class Totals(NamedTuple):
+    """Sums over the rows with w > 0 that do not depend on the fit."""
+
+    nobs: Array
+    weight: Array  # Σ w
+    log_weight: Array  # Σ log w
+    mean: Array  # of y, weighted, (..., k)
+    spread: Array  # Σ w (y − mean)²
+    levels: Array  # each column's one value, or inf; no entries if there is an intercept

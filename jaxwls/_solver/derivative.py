@@ -1,0 +1,226 @@
+"""Derivatives of a solution, of any order, by the implicit function theorem.
+
+Write A = X'WX + Λ. The score s = X'W(y − Xβ) − Λβ vanishes at the solution, so A·dβ = ds, with ds
+taken at fixed β. At full rank that is all: dβ = A⁻¹ds.
+
+Otherwise let G = FF' be the inverse that gives the minimum norm, H = NN' for the null basis N,
+and D the identity with a zero for the intercept. At constant rank, A·N = 0 gives dN = −G·dA·N,
+and the minimum norm, N'Dβ = 0, gives the part of dβ in the null space:
+
+    dβ = G·ds + H·dA·GDβ
+    dG = −G·dA·G + H·dA·GDG + GDG·dA·H
+    dH = −G·dA·H − H·dA·G
+
+Each function here returns a stored value, and each rule is written with these same functions, so
+higher derivatives follow without another factorisation. Nothing takes the root of a weight.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .. import _kernels
+from .._algebra import clean_rows, finite, matmul, summed, ungrouped
+from .._float64 import linear_map, moving, sparse_jvp
+from .._kernels import portable
+from .._problem import Problem, Solution
+from . import dual
+
+
+def _slope(fun: Any, problem: Problem, change: Problem) -> Any:
+    return sparse_jvp(fun, (problem,), (change,))[1]
+
+
+def _without_intercept(problem: Problem, v: Array) -> Array:
+    return v.at[..., 0, :].set(0) if problem.intercept else v
+
+
+def _beyond_rows(problem: Problem, v: Array) -> Array:
+    """The part of A·v that comes from the ridge and from condensed rows."""
+    product = finite(problem.penalty())[..., None] * v
+    if problem.moments is not None:
+        product += matmul(problem.moments[..., : problem.P], v)
+    return product
+
+
+def _rows_times(problem: Problem, v: Array) -> Array:
+    def product(rows: Problem, v: Array) -> Array:
+        X, _, w = clean_rows(rows)
+        return matmul(X.mT, w[..., None] * matmul(X, v))
+
+    return summed(product, problem, v)
+
+
+def _row_terms(problem: Problem, coef: Array, t: Array, at: Problem) -> tuple[Array, Array]:
+    """X'W(y − Xβ), and X'·(WXt) with the second factor taken `at` a fixed problem.
+
+    Since XH = 0, only that first X matters in H·dA·t.
+    """
+
+    def terms(rows: Problem, coef: Array, t: Array) -> tuple[Array, Array]:
+        X, y, w = clean_rows(rows)
+        X_fixed, _, w_fixed = clean_rows(ungrouped(at)[0])
+        weighted = w[..., None] * (y - matmul(X, coef)), w_fixed[..., None] * matmul(X_fixed, t)
+        return matmul(X.mT, weighted[0]), matmul(X.mT, weighted[1])
+
+    return summed(terms, problem, coef, t)
+
+
+def _push_rows(fixed: tuple, change: tuple) -> tuple[Array, Array]:
+    problem, coef, t = fixed
+
+    def terms(X: Array, y: Array, w: Array | None) -> tuple[Array, Array]:
+        return _row_terms(problem.replace(X=X, y=y, w=w), coef, t, problem)
+
+    return sparse_jvp(terms, (problem.X, problem.y, problem.w), change)[1]
+
+
+def _pull_rows(wanted: list[bool], fixed: tuple, cotangents: tuple[Array, Array]) -> tuple:
+    """The transpose of `_push_rows`, for those of X, y and w that are wanted."""
+    kernel, batch = _kernels.pull_back(fixed[0]), cotangents[0].shape[:-2]
+
+    def data(problem: Problem) -> tuple:
+        arrays = problem.X, problem.y, problem.w
+        return tuple(a if on else None for a, on in zip(arrays, wanted, strict=True))
+
+    def by_transposing(fixed: tuple, cotangents: tuple) -> tuple:
+        push = functools.partial(_push_rows, fixed)
+        return jax.linear_transpose(push, data(fixed[0]))(cotangents)[0]
+
+    def shared(a: Array) -> list[int]:
+        return [i for i, size in enumerate(batch) if a.shape[i] != size]
+
+    def dtype(a: Array) -> Any:
+        return np.dtype(np.float64 if shared(a) or a.dtype == np.float64 else np.float32)
+
+    def by_kernel(fixed: tuple, cotangents: tuple) -> tuple:
+        (problem, coef, t), (u, h) = fixed, cotangents
+        arrays = data(problem)
+        found = tuple(kernel(problem, [coef, u, t, h], jax.tree.map(dtype, arrays)))
+        return jax.tree.map(lambda a, g: g.sum(shared(a), keepdims=True).astype(a.dtype), arrays, found)
+
+    if kernel is None or (wanted[0] and shared(fixed[0].X)):
+        return by_transposing(fixed, cotangents)
+    return _kernels.accelerated(by_kernel, by_transposing, fixed, cotangents)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _inverse(null: bool, problem: Problem, solution: Solution, v: Array) -> Array:
+    if solution.subspace is not None:
+        return dual.apply_inverse(problem, solution.subspace, v, null)
+    columns = jnp.where((solution.kept != null)[..., None], matmul(solution.basis.mT, v), 0)
+    return matmul(solution.basis, columns)
+
+
+def apply_inverse(problem: Problem, solution: Solution, v: Array, null: bool = False) -> Array:
+    """G·v, or H·v if `null`. Both are symmetric."""
+
+    def apply(fixed: tuple, v: Array) -> Array:
+        return _inverse(null, *fixed, v)
+
+    v = jnp.broadcast_to(v, (*solution.status.shape, *v.shape[-2:]))
+    return linear_map(apply, apply, (problem, solution), v)
+
+
+@functools.partial(_inverse.defjvp, symbolic_zeros=True)
+def _inverse_jvp(null: bool, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (problem, solution, v), (change, _, dv) = primals, moving(tangents)
+    G = functools.partial(apply_inverse, problem, solution)
+    H = functools.partial(G, null=True)
+    D = functools.partial(_without_intercept, problem)
+
+    def dA(u: Array) -> Array:
+        return _slope(lambda p: _rows_times(p, u) + _beyond_rows(p, u), problem, change)
+
+    value = G(v, null)
+    slope = jnp.zeros_like(value) if dv is None else G(dv, null)
+    if jax.tree.leaves(change):
+        g, h = (G(v), value) if null else (value, H(v))
+        if null:
+            slope -= G(dA(h)) + H(dA(g))
+        else:
+            slope += G(D(G(dA(h))) - dA(g)) + H(dA(G(D(g))))
+    return value, slope
+
+
+@jax.custom_jvp
+def coefficients(problem: Problem, solution: Solution) -> Array:
+    return solution.coef
+
+
+@functools.partial(coefficients.defjvp, symbolic_zeros=True)
+def _coefficients_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (problem, solution), (change, _) = primals, moving(tangents)
+    coef = coefficients(problem, solution)
+    t = apply_inverse(problem, solution, _without_intercept(problem, coef))
+
+    def other_terms(problem: Problem) -> tuple[Array, Array]:
+        cross = 0 if problem.moments is None else problem.moments[..., problem.P :]
+        return cross - _beyond_rows(problem, coef), _beyond_rows(problem, t)
+
+    terms = []
+    rows = change.X, change.y, change.w
+    if jax.tree.leaves(rows):
+        pull = functools.partial(_pull_rows, [a is not None for a in rows])
+        terms.append(linear_map(_push_rows, pull, (problem, coef, t), rows))
+    if jax.tree.leaves((change.ridge, change.moments)):
+        terms.append(_slope(other_terms, problem, change))
+    if not terms:
+        return coef, jnp.zeros_like(coef)
+    score, null_term = (functools.reduce(jnp.add, parts) for parts in zip(*terms, strict=True))
+    slope = apply_inverse(problem, solution, score)
+    if change.X is not None or change.moments is not None:
+        slope += apply_inverse(problem, solution, null_term, null=True)
+    return coef, slope
+
+
+@jax.custom_jvp
+def residual_sum(problem: Problem, solution: Solution) -> Array:
+    return solution.rss
+
+
+@functools.partial(residual_sum.defjvp, symbolic_zeros=True)
+def _residual_sum_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (problem, solution), (change, _) = primals, moving(tangents)
+    coef = coefficients(problem, solution)
+
+    def squares(rows: Problem, coef: Array) -> Array:
+        X, y, w = clean_rows(rows)
+        return (w[..., None] * (y - matmul(X, coef)) ** 2).sum(-2)
+
+    def at_fixed_coef(moved: Problem) -> Array:
+        total = summed(squares, moved, coef)
+        if moved.moments is not None:
+            gram, cross = jnp.split(moved.moments, [problem.P], -1)
+            total += (coef * (matmul(gram, coef) - 2 * cross)).sum(-2)
+        if problem.ridge is not None:  # the slope of the squares in β is −2Λβ
+            pull = finite(problem.penalty())[..., None] * coef
+            total -= 2 * (pull * coefficients(moved, solution)).sum(-2)
+        return total
+
+    return residual_sum(problem, solution), _slope(at_fixed_coef, problem, change)
+
+
+@jax.custom_jvp
+def basis(problem: Problem, solution: Solution) -> Array:
+    """[F N], moving so that FF' stays G and NN' stays H."""
+    return jnp.broadcast_to(solution.basis, solution.status.shape + solution.basis.shape[-2:])
+
+
+@functools.partial(basis.defjvp, symbolic_zeros=True)
+def _basis_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (problem, solution), (change, _) = primals, moving(tangents)
+    B, kept = basis(problem, solution), solution.kept
+
+    def whitened(moved: Problem) -> Array:
+        return portable.whitened_gram(moved, B) + matmul(B.mT, _beyond_rows(moved, B))
+
+    S = _slope(whitened, problem, change)  # B'·dA·B
+    row, column = kept[..., :, None], kept[..., None, :]
+    overlap = jnp.where(row & column, matmul(B.mT, _without_intercept(problem, B)), 0)
+    turn = jnp.where(row, jnp.where(column, -S / 2, -S), matmul(S, overlap))
+    return B, matmul(B, turn)

@@ -1,0 +1,91 @@
+"""Solve in P × P: the fast pass for every problem, the careful solver for those it flags."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .. import _kernels
+from .._algebra import only
+from .._problem import INVALID_INPUT, RANK_DEFICIENT, UNSETTLED, Problem, Solution
+from . import careful
+from .summary import Summary, pick, redo
+
+
+def trimmed(solution: Solution, full: bool) -> Solution:
+    return solution if full else Solution(solution.coef, solution.status)
+
+
+def spoiled(solution: Solution, invalid: Array) -> Solution:
+    """Mark more problems as invalid. Their basis may be shared, so it stays."""
+    coef, rss = jax.tree.map(lambda a: only(~invalid, a), (solution.coef, solution.rss))
+    status = jnp.where(invalid, INVALID_INPUT, solution.status)
+    return solution._replace(coef=coef, status=status, rss=rss)
+
+
+def _may_underflow(problem: Problem) -> bool:
+    return any(a is not None and a.dtype == jnp.float64 for a in (problem.X, problem.w))
+
+
+def _has_tiny_values(problem: Problem) -> Array:
+    """Whether a sum of squares could be zero though its column is not."""
+    X, w = abs(problem.design()), problem.weights()
+    return ((X > 0) & (X < 1e-80)).any((-2, -1)) | ((w > 0) & (w < 1e-140)).any(-1)
+
+
+def doubtful(problem: Problem, status: Array) -> Array:
+    """The problems that the fast pass, refined, cannot vouch for."""
+    flagged = status == UNSETTLED
+    if _may_underflow(problem):
+        flagged |= (status == RANK_DEFICIENT) & _has_tiny_values(problem)
+    return flagged
+
+
+def unfinished(problem: Problem, status: Array) -> Array:
+    """Whether any problem may need more than the fast pass."""
+    more = status >= UNSETTLED
+    return (more | (status == RANK_DEFICIENT) if _may_underflow(problem) else more).any()
+
+
+def _solve_stack(problem: Problem, full: bool) -> Solution:
+    def finish(summary: Summary, index: tuple) -> Solution:
+        ridge = None if problem.ridge is None else pick(problem.penalty(), index)
+        rounding = problem.rounding
+        tolerance = jnp.asarray(problem.tolerance) if rounding is None else pick(rounding, index)
+        return trimmed(careful.solve(summary, ridge, tolerance, problem.intercept), full)
+
+    def slow() -> Solution:
+        solution = trimmed(_kernels.refine(problem, first, full), full)
+        return redo(problem, doubtful(problem, solution.status), solution, finish)
+
+    first = _kernels.fast_pass(problem, full)
+    if 0 in (problem.n, problem.P, *problem.batch):
+        return trimmed(first, full)
+    return lax.cond(unfinished(problem, first.status), slow, lambda: trimmed(first, full))
+
+
+def solve(problem: Problem, full: bool) -> Solution:
+    """Problems that differ only in y become targets of one problem, and share its factor."""
+    batch, design = problem.batch, problem.replace(y=problem.X).batch
+    axes = [i for i, size in enumerate(batch) if size > design[i]]
+    if not axes or 0 in batch or problem.groups is not None:
+        return _solve_stack(problem, full)
+
+    rank, last = len(batch), list(range(-len(axes) - 1, -1))
+    # A bad target must not spoil the others.
+    y = jnp.where(jnp.isfinite(problem.y), problem.y, 0)
+    invalid = (~jnp.isfinite(problem.y).all(-1) & (problem.weights() != 0)).any(-1)
+    y = jnp.moveaxis(y, axes, last)
+    outer = [1 if i in axes else size for i, size in enumerate(problem.y.shape[:rank])]
+    targets = y.shape[rank - len(axes) + 1 :]
+    solution = _solve_stack(
+        problem.replace(y=y.reshape(*outer, problem.n, math.prod(targets))), full
+    )
+
+    def unfold(array: Array) -> Array:
+        array = jnp.squeeze(array, axes)
+        return jnp.moveaxis(array.reshape(*array.shape[:-1], *targets), last, axes)
+
+    coef, rss = jax.tree.map(unfold, (solution.coef, solution.rss))
+    return spoiled(solution._replace(coef=coef, rss=rss), invalid)

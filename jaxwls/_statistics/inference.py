@@ -1,0 +1,162 @@
+"""Each statistic of a fit, by R's conventions. `docs/statistics.md` gives the definitions.
+
+Results have the targets on their last axis. What is undefined becomes NaN as the last step.
+"""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._algebra import divide, finite, matmul, only, root
+from .._problem import wide
+from . import student
+from .estimates import Opened
+
+
+def _defined(mask: Array, values: Array) -> Array:
+    return jnp.where(mask, values, jnp.nan)
+
+
+def _has_covariance(fit: Opened) -> Array:
+    """(..., 1, k)"""
+    meat, defined = fit.stored.meat, fit.df_resid > 0
+    return (defined if meat is None else jnp.isfinite(meat).all((-2, -1)))[..., None, :]
+
+
+def _variance(fit: Opened, Z: Array) -> Array:
+    """The variance of x'β̂ for each row x'F of Z."""
+    meat = fit.meat
+    if meat is None:
+        return (Z**2).sum(-1, keepdims=True) * fit.dispersion[..., None, :]
+    Z = Z[..., None, :, :]
+    return (matmul(Z, meat) * Z).sum(-1).mT
+
+
+def _identified(fit: Opened) -> Array:
+    return ~fit.columns(kept=False).any(-1, keepdims=True) & _has_covariance(fit)
+
+
+def _stderr(fit: Opened) -> Array:
+    return root(_variance(fit, fit.columns(kept=True)))
+
+
+def _positive(df: Array) -> Array:
+    return jnp.where(df > 0, df, 1)
+
+
+def cov(fit: Opened) -> Array:
+    F, meat = fit.columns(kept=True), fit.meat
+    if meat is None:
+        values = matmul(F, F.mT)[..., None] * fit.dispersion[..., None, None, :]
+    else:
+        F = F[..., None, :, :]
+        values = jnp.moveaxis(matmul(matmul(F, meat), F.mT), -3, -1)
+    known = _identified(fit)
+    return _defined(known[..., None, :] & known[..., None, :, :], values)
+
+
+def stderr(fit: Opened) -> Array:
+    return _defined(_identified(fit), _stderr(fit))
+
+
+def tvalues(fit: Opened) -> Array:
+    exact = jnp.where(fit.coef == 0, jnp.nan, jnp.where(fit.coef > 0, jnp.inf, -jnp.inf))
+    return _defined(_identified(fit), divide(fit.coef, _stderr(fit), exact))
+
+
+def pvalues(fit: Opened) -> Array:
+    t = abs(tvalues(fit))
+    tail = student.two_sided(finite(t), _positive(fit.df_resid)[..., None, :])
+    return _defined(~jnp.isnan(t), jnp.where(jnp.isinf(t), 0, tail))
+
+
+def _interval(fit: Opened, centre: Array, error: Array, defined: Array, level: Array) -> Array:
+    """Lower and upper bounds on a new first axis. A bad level makes them NaN."""
+    level = wide(level)
+    possible = (level > 0) & (level < 1)
+    alpha = 1 - jnp.where(possible, level, 0.5)
+    t = student.critical_value(alpha, _positive(fit.df_resid))[..., None, :]
+    half = jnp.where(jnp.isfinite(t) & jnp.isfinite(error), finite(t) * finite(error), jnp.inf)
+    return _defined(defined & possible, jnp.stack([centre - half, centre + half]))
+
+
+def conf_int(fit: Opened, level: Array) -> Array:
+    return _interval(fit, fit.coef, _stderr(fit), _identified(fit), level)
+
+
+def _new_rows(fit: Opened, X: Array) -> tuple[Array, Array]:
+    X = wide(X)
+    if fit.intercept:
+        X = jnp.concatenate([jnp.ones((*X.shape[:-1], 1)), X], -1)
+    good = jnp.isfinite(X).all(-1)
+    return only(good, X), good[..., None]
+
+
+def predict(fit: Opened, X: Array) -> Array:
+    X, good = _new_rows(fit, X)
+    return _defined(good, matmul(X, fit.coef))
+
+
+def mean_interval(fit: Opened, level: Array, X: Array) -> Array:
+    return _prediction_interval(fit, X, jnp.zeros(()), jnp.array(True), level)
+
+
+def observation_interval(fit: Opened, level: Array, X: Array, w: Array | None = None) -> Array:
+    w = jnp.ones(1) if w is None else wide(w)[..., None]
+    noise = divide(fit.dispersion[..., None, :], finite(w), jnp.inf)
+    return _prediction_interval(fit, X, noise, (w >= 0) & jnp.isfinite(w), level)
+
+
+def _prediction_interval(fit: Opened, X: Array, noise: Array, valid: Array, level: Array) -> Array:
+    X, good = _new_rows(fit, X)
+    # A row is estimable if it is orthogonal to the null space, up to the rounding of its terms.
+    null, slack = fit.columns(kept=False), math.sqrt(jnp.finfo(fit.output.dtype).eps)
+    outside, terms = (abs(a).sum(-1, keepdims=True) for a in (X @ null, abs(X) @ abs(null)))
+    variance = _variance(fit, matmul(X, fit.columns(kept=True)))
+    error = jnp.where(jnp.isinf(noise), jnp.inf, root(variance + finite(noise)))
+    defined = good & valid & (outside <= slack * terms) & _has_covariance(fit)
+    return _interval(fit, matmul(X, fit.coef), error, defined, level)
+
+
+def r_squared(fit: Opened) -> Array:
+    return divide(fit.explained, fit.explained + fit.rss, jnp.nan)
+
+
+def adj_r_squared(fit: Opened) -> Array:
+    baseline = fit.explained + fit.rss
+    excess = fit.explained - (fit.parameters - fit.centred) * fit.dispersion
+    return _defined(fit.df_resid > 0, divide(excess, baseline, jnp.nan))
+
+
+def f_statistic(fit: Opened) -> Array:
+    terms = fit.parameters - fit.centred
+    exact = jnp.where(fit.explained > 0, jnp.inf, jnp.nan)
+    value = divide(divide(fit.explained, terms), fit.dispersion, exact)
+    return _defined((terms > 0) & (fit.df_resid > 0), value)
+
+
+def _profiled(fit: Opened, count: Array) -> Array:
+    """The log-likelihood at dispersion = rss / count. An exact fit makes it infinite."""
+    exact = (fit.rss == 0) | (fit.df_resid <= 0)
+    variance = jnp.where(exact, 1, divide(fit.rss, count, 1))
+    value = (fit.log_weight - count * (jnp.log(2 * jnp.pi * variance) + 1)) / 2
+    return _defined(count > 0, jnp.where(exact, jnp.inf, value))
+
+
+def log_likelihood(fit: Opened) -> Array:
+    return _profiled(fit, fit.nobs)
+
+
+def reml_log_likelihood(fit: Opened) -> Array:
+    # The null basis is orthonormal, so det(basis)² is the inverse of the pseudo-determinant.
+    basis = only(fit.output.valid, fit.basis, jnp.eye(fit.coef.shape[-2]))
+    return _profiled(fit, fit.df_resid) + jnp.linalg.slogdet(basis)[1][..., None]
+
+
+def aic(fit: Opened) -> Array:
+    return 2 * (fit.parameters + 1) - 2 * log_likelihood(fit)
+
+
+def bic(fit: Opened) -> Array:
+    return jnp.log(_positive(fit.nobs)) * (fit.parameters + 1) - 2 * log_likelihood(fit)

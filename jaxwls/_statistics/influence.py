@@ -1,0 +1,77 @@
+"""Leverage, and what would change if a row were left out."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from .. import _kernels
+from .._algebra import clean_rows, divide, matmul, only, root, ungrouped
+from .._problem import Problem, Solution, wide
+from .._solver import derivative
+
+# A row with 1 − leverage below this determines its own fit: nothing is left to predict it from.
+LEAST_SLACK = 1e-13
+
+
+class Diagnostics(NamedTuple):
+    """One value per row, and per target if there are several; `leverage` has no target axis.
+
+    On a row with zero weight, `fitted` and `residuals` are those of a new point and the rest is 0.
+    """
+
+    fitted: Any
+    residuals: Any  # y − fitted, not weighted
+    leverage: Any  # w·x'(X'WX + Λ)⁻¹x
+    loo_residuals: Any  # y minus the prediction of the fit without the row
+    studentized: Any  # √w·residual over its standard deviation, estimated without the row
+    cooks_distance: Any
+
+
+def factor(problem: Problem, solution: Solution) -> Array:
+    return jnp.where(solution.kept[..., None, :], derivative.basis(problem, solution), 0)
+
+
+def leverage(problem: Problem, solution: Solution) -> tuple[Array, Array]:
+    """Leverage, and fitted values: NaN where x is not finite. Groups come back `ungrouped`."""
+    coef = derivative.coefficients(problem, solution)
+    rows, F, coef = ungrouped(
+        problem, None if solution.basis is None else factor(problem, solution), coef
+    )
+    if F is None:
+        X = clean_rows(problem)[0]
+        lengths = (X * derivative.apply_inverse(problem, solution, X.mT).mT).sum(-1)
+        fitted = only(jnp.isfinite(problem.X).all(-1), matmul(X, coef), jnp.nan)
+    else:
+        lengths, fitted = _kernels.lengths_and_fitted(rows, F, coef)
+    w = rows.weights()
+    fine = jnp.isfinite(fitted[..., 0]) & jnp.isfinite(rows.y).all(-1) & jnp.isfinite(w)
+    return jnp.where(fine, w, 0) * jnp.where(fine, lengths, 0), fitted
+
+
+def diagnose(problem: Problem, solution: Solution, parameters: Array) -> Diagnostics:
+    h, fitted = leverage(problem, solution)
+    residuals = wide(problem.y) - fitted
+    known, w = jnp.isfinite(residuals), problem.weights()[..., None]
+    present = known & (w > 0) & jnp.isfinite(w)
+    e, w, h = jnp.where(known, residuals, 0), jnp.where(present, w, 1), h[..., None]
+    rss = derivative.residual_sum(problem, solution)[..., None, :]
+    df_resid = (solution.nobs - parameters)[..., None, None]
+
+    slack = jnp.where(1 - h > LEAST_SLACK, 1 - h, 0)
+    loo = divide(e, slack)
+    variance_without = divide(rss - w * e * loo, df_resid - 1)
+    scale = root(variance_without * slack / w)
+    cooks_scale = parameters[..., None, None] * divide(rss, df_resid)
+
+    def shown(values: Array, defined: Array) -> Array:
+        return jnp.where(present, jnp.where(defined, values, jnp.nan), 0)
+
+    return Diagnostics(
+        fitted=fitted,
+        residuals=residuals,
+        leverage=h[..., 0],
+        loo_residuals=shown(loo, slack > 0),
+        studentized=shown(divide(e, scale), scale > 0),
+        cooks_distance=shown(divide(w * loo**2 * h, cooks_scale), (slack > 0) & (cooks_scale > 0)),
+    )
