@@ -1,5 +1,6 @@
 """Array helpers that the solver and the statistics share."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,17 +10,26 @@ from jax import Array
 
 from ._problem import Problem, wide
 
+SHORT = 8
+
 
 def matmul(A: Array, B: Array) -> Array:
     """A @ B in float64. Short sums are spelt out, so that they fuse with their neighbours."""
     A, B = wide(A), wide(B)
     inner = A.shape[-1]
-    if 0 < inner <= 8:
+    if 0 < inner <= SHORT:
         return sum(
             (A[..., i, None] * B[..., i, None, :] for i in range(1, inner)),
             A[..., :1] * B[..., :1, :],
         )
     return A @ B
+
+
+def sum_last(values: Array) -> Array:
+    """The sum over the last axis; if that is short, spelt out like `matmul`'s."""
+    if 0 < values.shape[-1] <= SHORT:
+        return functools.reduce(jnp.add, jnp.unstack(values, axis=-1))
+    return values.sum(-1)
 
 
 def only(mask: Array, values: Array, otherwise: Any = 0) -> Array:

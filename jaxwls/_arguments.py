@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from ._arrays import accept, frames
-from ._problem import Problem, rank_tolerance
+from ._arrays.borrow import LEAST_BYTES, Borrowed, borrow
+from ._problem import Problem, rank_tolerance, tail
 
 
 class Data(NamedTuple):
@@ -34,6 +35,15 @@ def data(X: Any, y: Any, w: Any = None, ridge: Any = None, Z: Any = None) -> Dat
         raise TypeError(f"{'X' if X is None else 'y'} must be an array, but is None")
     X, y, w, Z = accept(X=X, y=y, w=w, Z=Z)
     return Data(X, y, w, penalty(ridge), None, Z)
+
+
+def borrowing(given: Data) -> Data:
+    """For a call on NumPy arrays alone that hands X, y and w to the kernels unchanged."""
+    if not isinstance(given.X, np.ndarray) or given.X.nbytes < LEAST_BYTES:
+        return given
+    if not all(isinstance(a, np.ndarray | float | None) for a in given):
+        return given
+    return given._replace(X=borrow(given.X), y=borrow(given.y), w=borrow(given.w))
 
 
 def penalty(ridge: Any) -> Any:
@@ -106,7 +116,7 @@ def per_row(name: str, array: Any, X: Array) -> Array:
 def aligned(**arrays: tuple[Array | None, int]) -> list:
     """Give each (array, number of trailing axes) the same number of batch axes."""
     batches = {
-        name: a.shape[: a.ndim - tail] for name, (a, tail) in arrays.items() if a is not None
+        name: a.shape[: a.ndim - core] for name, (a, core) in arrays.items() if a is not None
     }
     try:
         rank = len(np.broadcast_shapes(*batches.values()))
@@ -114,7 +124,7 @@ def aligned(**arrays: tuple[Array | None, int]) -> list:
         shapes = ", ".join(f"{name} {batch}" for name, batch in batches.items())
         raise ValueError(f"the leading axes do not broadcast: {shapes}") from None
     return [
-        None if a is None else a[(None,) * (rank + tail - a.ndim)] for a, tail in arrays.values()
+        None if a is None else a[(None,) * (rank + core - a.ndim)] for a, core in arrays.values()
     ]
 
 
@@ -128,6 +138,8 @@ def is_single(*arrays: Array | None) -> bool:
 
 def to_problem(given: Data, form: Form, **others: tuple[Array, int]) -> tuple:
     """The problem, then `others` with its batch axes. Each of those is (array, trailing axes)."""
+    lent = {name: a for name, a in given._asdict().items() if isinstance(a, Borrowed)}
+    given = given._replace(**{name: tail(a.flat, a.shape) for name, a in lent.items()})
     X = matrix("X", given.X)
     n, p = X.shape[-2:]
     if form.multi_target:
@@ -167,6 +179,7 @@ def to_problem(given: Data, form: Form, **others: tuple[Array, int]) -> tuple:
         w,
         ridge,
         groups,
+        memory={name: a.flat[(None,) * (X.ndim - 2)] for name, a in lent.items()} or None,
         num_groups=form.num_groups,
         intercept=form.intercept,
         ones=form.intercept,

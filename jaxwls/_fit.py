@@ -66,7 +66,9 @@ def _fit(given: Data, ids: Array | None, *, form: Form, cov: Any) -> tuple:
 
 def _checked_fit(X: Any, given: Data, form: Form, cov: Any, check: bool) -> Fit:
     cov, ids = _covariance(cov, X)
-    estimates, failed = _fit(given, ids, form=form, cov=cov)
+    estimates, failed = _fit(
+        given if ids is not None else _arguments.borrowing(given), ids, form=form, cov=cov
+    )
     _bad_values.check(check, failed, given, form)
     return Fit(estimates, frames.column_names(X))
 
@@ -223,6 +225,6 @@ def diagnostics(
     array([0.5, 0.4, 0.3, 0.8])
     """
     given, form = _arguments.data(X, y, w, ridge), _arguments.form(intercept, multi_target)
-    result, failed = _diagnostics(given, form=form)
+    result, failed = _diagnostics(_arguments.borrowing(given), form=form)
     _bad_values.check(check, failed, given, form)
     return owned(result)

@@ -159,11 +159,13 @@ def _result_types(*avals: Any, outputs: tuple, **_: Any) -> list:
 
 def _lower(platform: str | None, ctx: Any, *args: Any, region: Region, **_: Any) -> Any:
     name, fun = _backend.for_platform(platform), region.traced
-    if _partition.is_automatic(ctx.module_context.axis_context) and not region.portable:
+    axis_context = ctx.module_context.axis_context
+    if _partition.is_automatic(axis_context) and not region.portable:
         # XLA would gather the operands of an opaque call, but it can partition plain operations.
         name = "portable"
-        if region.partitioning:
-            fun = _partition.partitioned(region, region.partitioning, ctx.avals_in, ctx.avals_out)
+        if region.partitioning and _partition.has_mesh(axis_context):
+            rule = region.partitioning
+            fun = _partition.partitioned(fun, region.derive, rule, ctx.avals_in, ctx.avals_out)
     with region.opened(name):
         plain = [jax.core.ShapedArray(a.shape, a.dtype) for a in ctx.avals_in]
         return mlir.lower_fun(fun, multiple_results=True)(ctx.replace(avals_in=plain), *args)

@@ -27,6 +27,10 @@ def is_automatic(axis_context: Any) -> bool:
     return axis_context.num_devices > 1
 
 
+def has_mesh(axis_context: Any) -> bool:
+    return all(getattr(axis_context, a, None) for a in ("abstract_mesh", "device_assignment"))
+
+
 @functools.cache
 def request_devices() -> Any:
     """A jaxpr for a primitive's parameters, so that its lowering may use `custom_partitioning`.
@@ -39,8 +43,13 @@ def request_devices() -> Any:
 
 
 def partitioned(
-    fun: Callable[..., list], rule: Rule, inputs: Sequence[Any], outputs: Sequence[Any]
+    fun: Callable[..., list],
+    wrap: Callable[[Any], Any],
+    rule: Rule,
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
 ) -> Callable[..., list]:
+    """`fun`, shard by shard. XLA traces a shard's function later, inside what `wrap` returns."""
     rank = inputs[0].ndim - rule.operands[0][0]
     free = rank - rule.trailing_batch
     has_rows = [rows and rule.over_rows is not None for _, rows in rule.operands]
@@ -76,7 +85,7 @@ def partitioned(
             return [NamedSharding(mesh, PartitionSpec(*map(split.get, f))) for f in all_factors]
 
         local = rule.over_rows(split["rows"]) if rule.over_rows and "rows" in split else fun
-        return mesh, local, shardings(result_factors), tuple(shardings(operand_factors))
+        return mesh, wrap(local), shardings(result_factors), tuple(shardings(operand_factors))
 
     call = custom_partitioning(lambda *args: fun(*args))
     call.def_partition(

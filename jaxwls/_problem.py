@@ -5,6 +5,7 @@ Every array in a record has the same number of batch axes, each of full size or 
 
 import dataclasses
 import enum
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -55,6 +56,9 @@ class Problem:
     # the spread of the weights. Only the rank decision reads them.
     witness: Array | None = None
     rounding: Array | None = None  # (...): replaces `tolerance` where that is not static
+    # For those of "X", "y" and "w" that are the tail of a flat array, that array. A kernel reads
+    # it in place; see `_arrays/borrow.py`.
+    memory: dict[str, Array] | None = None
     num_groups: int = static(1)
     intercept: bool = static(False)  # the first coefficient is outside the penalty and the norm
     ones: bool = static(False)  # its column is not in X
@@ -62,7 +66,15 @@ class Problem:
     tolerance: float = static(1e-13)  # of the rank decision
 
     def replace(self, **changes: Any) -> "Problem":
-        return dataclasses.replace(self, **changes)
+        memory = {name: a for name, a in (self.memory or {}).items() if name not in changes}
+        return dataclasses.replace(self, **({"memory": memory or None} | changes))
+
+    def from_memory(self) -> "Problem":
+        """Cut borrowed arrays out anew, so that a branch copies them only if it is taken."""
+        memory = self.memory or {}
+        return self.replace(
+            **{name: tail(a, getattr(self, name).shape) for name, a in memory.items()}
+        )
 
     @property
     def n(self) -> int:
@@ -99,6 +111,10 @@ class Problem:
         ridge = jnp.zeros((1,) * (self.X.ndim - 1)) if self.ridge is None else wide(self.ridge)
         ridge = jnp.broadcast_to(ridge, (*ridge.shape[:-1], self.P - self.intercept))
         return jnp.pad(ridge, [(0, 0)] * (ridge.ndim - 1) + [(int(self.intercept), 0)])
+
+
+def tail(flat: Array, shape: tuple[int, ...]) -> Array:
+    return flat[..., flat.size - math.prod(shape) :].reshape(shape)
 
 
 def wide(array: Array) -> Array:

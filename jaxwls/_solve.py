@@ -59,6 +59,6 @@ def solve(
     """
     given, form = _arguments.data(X, y, w, ridge), _arguments.form(intercept, multi_target)
     with_status = _arguments.flag("return_status", return_status)
-    result, failed = _solve(given, form=form, with_status=with_status)
+    result, failed = _solve(_arguments.borrowing(given), form=form, with_status=with_status)
     _bad_values.check(check, failed, given, form)
     return owned(result)

@@ -143,13 +143,12 @@ def lengths_and_fitted(problem: Problem, basis: Array, coef: Array) -> list[Arra
     return reference(*args)
 
 
-def whitened_gram(problem: Problem, basis: Array) -> Array:
-    """(X·basis)'W(X·basis), differentiable, for rows that are finite wherever w ≠ 0."""
+def score_moments(problem: Problem, basis: Array, coef: Array, power: int) -> Array:
+    reference = _over_batch(functools.partial(portable.score_moments, power=power))
+    if not (cpu := _cpu_for(problem)):
+        return reference(problem, basis, coef)
 
-    def kernel(problem: Problem, basis: Array) -> Array:
-        return moments(problem, jnp.zeros_like(basis[..., :1]), basis).gram
+    def kernel(problem: Problem, basis: Array, coef: Array) -> Array:
+        return cpu.score_moments(problem, sorted_rows(problem), basis, coef, power)
 
-    problem = problem.replace(y=jnp.zeros((*(1,) * (basis.ndim - 2), problem.n, 1)), ridge=None)
-    if _cpu_for(problem) and basis.shape[:-2] == problem.batch:
-        return accelerated(kernel, portable.whitened_gram, problem, basis)
-    return portable.whitened_gram(problem, basis)
+    return accelerated(kernel, reference, problem, basis, coef)

@@ -13,6 +13,9 @@ from .._problem import Problem
 # Below this a sum of squares has lost bits to underflow, or its inverse may overflow.
 SMALLEST_MOMENT = 1e-200
 
+# A row with 1 − leverage below this determines its own fit: nothing is left to predict it from.
+LEAST_SLACK = 1e-13
+
 
 class Limits(NamedTuple):
     trust: float  # inflation above which the careful solver takes over

@@ -13,10 +13,12 @@ from .._algebra import (
     matmul,
     only,
     regrouped,
+    sum_last,
     summed,
     ungrouped,
 )
 from .._problem import Moments, Problem, Totals, Triangle, wide
+from .limits import LEAST_SLACK
 
 TILE_ELEMENTS = 1 << 21  # float64 values that a tile of rows may hold, unless batch·P² is more
 PAIRWISE_COLUMNS = 6
@@ -120,16 +122,21 @@ def triangularise(A: Array, P: int, invert: bool) -> Triangle:
 def lengths_and_fitted(problem: Problem, basis: Array, coef: Array) -> list[Array]:
     """‖x'·basis‖² and x'·coef for each row. Where x is not finite, neither is x'·coef."""
     X, good = clean_rows(problem)[0], jnp.isfinite(problem.X).all(-1)
-    return [(matmul(X, basis) ** 2).sum(-1), only(good, matmul(X, coef), jnp.nan)]
+    return [sum_last(matmul(X, basis) ** 2), only(good, matmul(X, coef), jnp.nan)]
 
 
-def whitened_gram(problem: Problem, basis: Array) -> Array:
-    def gram(rows: Problem, basis: Array) -> Array:
-        X, _, w = clean_rows(rows)
+def score_moments(problem: Problem, basis: Array, coef: Array, power: int) -> Array:
+    """Σ zz'·(w·r)² / (1 − w‖z‖²)^power, with z = basis'x, for one target. NaN if that is 0/0."""
+
+    def sums(rows: Problem, basis: Array, coef: Array) -> Array:
+        X, y, w = clean_rows(rows)
         Z = matmul(X, basis)
-        return matmul(Z.mT * w[..., None, :], Z)
+        slack = 1 - w * sum_last(Z**2) if power else jnp.ones_like(w)
+        slack = jnp.where(slack > LEAST_SLACK, slack, 0)
+        weights = divide((w * (y - matmul(X, coef))[..., 0]) ** 2, slack**power)
+        return only((slack > 0).all(-1), matmul(Z.mT * weights[..., None, :], Z), jnp.nan)
 
-    return summed(gram, problem, basis)
+    return summed(sums, problem, basis, coef)
 
 
 def totals(problem: Problem) -> Totals:

@@ -26,7 +26,6 @@ from jax import Array
 from .. import _kernels
 from .._algebra import clean_rows, finite, matmul, summed, ungrouped
 from .._float64 import linear_map, moving, sparse_jvp
-from .._kernels import portable
 from .._problem import Problem, Solution
 from . import dual
 
@@ -101,7 +100,9 @@ def _pull_rows(wanted: list[bool], fixed: tuple, cotangents: tuple[Array, Array]
         (problem, coef, t), (u, h) = fixed, cotangents
         arrays = data(problem)
         found = tuple(kernel(problem, [coef, u, t, h], jax.tree.map(dtype, arrays)))
-        return jax.tree.map(lambda a, g: g.sum(shared(a), keepdims=True).astype(a.dtype), arrays, found)
+        return jax.tree.map(
+            lambda a, g: g.sum(shared(a), keepdims=True).astype(a.dtype), arrays, found
+        )
 
     if kernel is None or (wanted[0] and shared(fixed[0].X)):
         return by_transposing(fixed, cotangents)
@@ -216,8 +217,13 @@ def _basis_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (problem, solution), (change, _) = primals, moving(tangents)
     B, kept = basis(problem, solution), solution.kept
 
+    def gram(rows: Problem, B: Array) -> Array:
+        X, _, w = clean_rows(rows)
+        Z = matmul(X, B)
+        return matmul(Z.mT * w[..., None, :], Z)
+
     def whitened(moved: Problem) -> Array:
-        return portable.whitened_gram(moved, B) + matmul(B.mT, _beyond_rows(moved, B))
+        return summed(gram, moved, B) + matmul(B.mT, _beyond_rows(moved, B))
 
     S = _slope(whitened, problem, change)  # B'·dA·B
     row, column = kept[..., :, None], kept[..., None, :]

@@ -16,7 +16,16 @@ from . import condensed, dual, primal
 from .summary import Summary, condense
 
 Axes = tuple[str, ...]  # the mesh axes over which the rows are spread
-_TRAILING = {"X": 2, "y": 2, "w": 1, "ridge": 1, "groups": 1, "witness": 2, "rounding": 0}
+_TRAILING = {
+    "X": 2,
+    "y": 2,
+    "w": 1,
+    "ridge": 1,
+    "groups": 1,
+    "witness": 2,
+    "rounding": 0,
+    "memory": 1,
+}
 
 
 def _freeze(fun: Callable[[Problem, Axes], Any], problem: Problem, split_rows: bool) -> Any:
@@ -28,7 +37,9 @@ def _freeze(fun: Callable[[Problem, Axes], Any], problem: Problem, split_rows: b
         return lambda *leaves: jax.tree.leaves(pack(fun(tree.unflatten(leaves), axes)))
 
     names = [path[0].name for path, _ in jax.tree.leaves_with_path(problem)]
-    operands = tuple((_TRAILING[name], name not in ("ridge", "rounding")) for name in names)
+    operands = tuple(
+        (_TRAILING[name], name not in ("ridge", "rounding", "memory")) for name in names
+    )
     rule = Rule(operands, int(problem.groups is not None), over_rows if split_rows else None)
     return in_float64(lambda p: pack(fun(p, ())), problem, broadcasts=True, partitioning=rule)
 

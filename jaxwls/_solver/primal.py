@@ -57,7 +57,8 @@ def _solve_stack(problem: Problem, full: bool) -> Solution:
 
     def slow() -> Solution:
         solution = trimmed(_kernels.refine(problem, first, full), full)
-        return redo(problem, doubtful(problem, solution.status), solution, finish)
+        rows = problem.from_memory()
+        return redo(rows, doubtful(rows, solution.status), solution, finish)
 
     first = _kernels.fast_pass(problem, full)
     if 0 in (problem.n, problem.P, *problem.batch):

@@ -8,7 +8,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from .._algebra import divide, finite, matmul, only, root
+from .._algebra import divide, finite, matmul, only, root, sum_last
 from .._problem import wide
 from . import student
 from .estimates import Opened
@@ -28,13 +28,13 @@ def _variance(fit: Opened, Z: Array) -> Array:
     """The variance of x'β̂ for each row x'F of Z."""
     meat = fit.meat
     if meat is None:
-        return (Z**2).sum(-1, keepdims=True) * fit.dispersion[..., None, :]
+        return sum_last(Z**2)[..., None] * fit.dispersion[..., None, :]
     Z = Z[..., None, :, :]
-    return (matmul(Z, meat) * Z).sum(-1).mT
+    return sum_last(matmul(Z, meat) * Z).mT
 
 
 def _identified(fit: Opened) -> Array:
-    return ~fit.columns(kept=False).any(-1, keepdims=True) & _has_covariance(fit)
+    return (sum_last(abs(fit.columns(kept=False))) == 0)[..., None] & _has_covariance(fit)
 
 
 def _stderr(fit: Opened) -> Array:

@@ -7,11 +7,9 @@ from jax import Array
 
 from .. import _kernels
 from .._algebra import clean_rows, divide, matmul, only, root, ungrouped
+from .._kernels.limits import LEAST_SLACK
 from .._problem import Problem, Solution, wide
 from .._solver import derivative
-
-# A row with 1 − leverage below this determines its own fit: nothing is left to predict it from.
-LEAST_SLACK = 1e-13
 
 
 class Diagnostics(NamedTuple):

@@ -11,7 +11,7 @@ from .. import _kernels
 from .._algebra import clean_rows, divide, finite, gather, matmul, only, scatter, ungrouped
 from .._problem import Problem, Solution, static, wide
 from .._solver import derivative
-from .influence import LEAST_SLACK, factor, leverage
+from .influence import factor
 
 HETEROSKEDASTIC = ("HC0", "HC1", "HC2", "HC3")
 
@@ -51,21 +51,17 @@ def meat(
 
 
 def _independent(problem: Problem, solution: Solution, cov: str) -> tuple[Array, Array]:
-    h, fitted = leverage(problem, solution)
-    rows, axis = ungrouped(problem)[0], problem.X.ndim - 3
-    squares = (finite(rows.weights())[..., None] * finite(wide(rows.y) - fitted)) ** 2
-    slack = jnp.where(1 - h > LEAST_SLACK, 1 - h, 0) ** max(int(cov[-1]) - 1, 0)
-    weights, undefined = divide(squares, slack[..., None]), wide(slack == 0).sum(-1)
-    if problem.groups is not None:
-        weights = weights.swapaxes(axis, axis + 1)
-        undefined = scatter(problem.groups[..., 0, :], undefined, problem.num_groups)
+    F, coef = factor(problem, solution), derivative.coefficients(problem, solution)
+    power = max(int(cov[-1]) - 1, 0)
 
-    F = factor(problem, solution)
+    def for_target(y: Array, coef: Array) -> Array:
+        return _kernels.score_moments(problem.replace(y=y[..., None]), F, coef[..., None], power)
 
-    def for_target(w: Array) -> Array:
-        return _kernels.whitened_gram(problem.replace(w=w), F)
-
-    return jax.vmap(for_target, -1, -3)(weights), undefined == 0
+    if problem.k == 1:
+        sums = _kernels.score_moments(problem, F, coef, power)[..., None, :, :]
+    else:
+        sums = jax.vmap(for_target, -1, -3)(problem.y, coef)
+    return finite(sums), jnp.isfinite(sums[..., 0, 0]).all(-1)
 
 
 def _dependent(problem: Problem, solution: Solution, cov: Any) -> tuple[Array, Array]:

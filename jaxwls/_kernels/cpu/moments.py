@@ -1,8 +1,8 @@
 """Moments alone, for problems so few or so large that their rows are split over the threads."""
 
 import math
+from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -12,6 +12,7 @@ from .simd import allocate, as_doubles, release
 from .tiles import (
     PLAIN,
     RESIDUALS,
+    SCORES,
     WHITENED,
     accumulate,
     carve,
@@ -29,57 +30,56 @@ def add_moments(frame: int, begin: int, end: int) -> None:
     L = layout(data.L.ones, data.L.p, chunk)
     memory = allocate(scratch_size(L))
     S = carve(memory, L)
+    bases, coefs = operand(frame, EXTRA), operand(frame, EXTRA + 1)
+    grams, crosses = as_doubles(data.batch.array[0]), as_doubles(result(frame, 1).array[0])
+    squares, nobs = as_doubles(result(frame, 2).array[0]), as_doubles(result(frame, 3).array[0])
     for unit in range(begin, end):
         problem, part, band = unit // parts, unit % parts, 0
-        target = min(part % chunks * chunk, k - chunk)  # the last chunk overlaps its neighbour
+        split, first = problem * (parts // chunks) + part // chunks, part % chunks * chunk
+        target = min(first, k - chunk)  # the last chunk overlaps its neighbour
         rows = part_of(rows_of(data, problem), part // chunks, parts // chunks, target)
         if mode != PLAIN:
-            basis = as_doubles(entry(operand(frame, EXTRA), data.batch, problem)[0])
-            coef = as_doubles(entry(operand(frame, EXTRA + 1), data.batch, problem)[0])
-            band = set_transform(L, S, basis, coef + target, (np.int64(mode == WHITENED), k, 1))
-        as_doubles(result(frame, 2).array[0])[unit] = accumulate(rows, L, S, mode, band)
-        out = as_doubles(data.batch.array[0]) + unit * (P + chunk) * P
-        for i in range(P + chunk):
-            for j in range(P):
-                known = j <= i and (i >= P or mode != RESIDUALS)
-                out[i * P + j] = S.moments[i * L.width + j] if known else 0.0
-        for j in range(chunk):
-            as_doubles(result(frame, 1).array[0])[unit * chunk + j] = S.squares[j]
+            basis = as_doubles(entry(bases, data.batch, problem)[0])
+            coef = as_doubles(entry(coefs, data.batch, problem)[0])
+            band = set_transform(L, S, basis, coef + target, (np.int64(mode >= WHITENED), k, 1))
+        present = accumulate(rows, L, S, mode, band)
+        if first == 0:
+            nobs[split], gram = present, grams + split * P * P
+            for i in range(P):
+                for j in range(i + 1):
+                    value = 0.0 if mode == RESIDUALS else S.moments[i * L.width + j]
+                    gram[i * P + j] = gram[j * P + i] = value
+        for j in range(first - target, chunk if mode < SCORES else 0):
+            squares[split * k + target + j] = S.squares[j]
+            for i in range(P):
+                crosses[(split * P + i) * k + target + j] = S.moments[(P + j) * L.width + i]
     release(memory)
 
 
-def moments(
-    problem: Problem,
-    sorted_rows: tuple[Array, Array] | None,
-    coef: Array | None,
-    basis: Array | None,
-) -> Moments:
+def _sums(problem: Problem, sorted_rows: Any, mode: int, *states: Array | None) -> Moments:
     P, k, batch = problem.P, problem.k, problem.batch
     chunks = -(-k // max(256, 8 * P))
     chunk = -(-k // chunks)
     cycles = problem.n // problem.num_groups * cycles_per_row(P, k)
     splits = min(split_count(math.prod(batch) * chunks, cycles // chunks), max(1, problem.n // P))
-    mode = PLAIN if coef is None else RESIDUALS if basis is None else WHITENED
-    lower, squares, nobs = launch(
+    parts = launch(
         add_moments,
         batch,
-        [*operands(problem, sorted_rows), basis, coef],
-        [((splits, chunks, *tail), np.float64) for tail in ((P + chunk, P), (chunk,), ())],
+        [*operands(problem, sorted_rows), *states],
+        [((splits, *tail), np.float64) for tail in ((P, P), (P, k), (k,), ())],
         cycles=cycles,
         parts=splits * chunks,
         options=[problem.ones, mode, chunk, chunks],
     )
+    return Moments(*(a.sum(len(batch)) for a in parts))
 
-    def targets(parts: Array) -> Array:
-        """Join the chunks of (..., splits, chunks, chunk, any)."""
-        whole = parts.sum(-4)
-        leading = whole[..., :-1, :, :].reshape(*batch, (chunks - 1) * chunk, whole.shape[-1])
-        return jnp.concatenate([leading[..., : k - chunk, :], whole[..., -1, :, :]], -2)
 
-    gram = lower[..., 0, :P, :].sum(-3)
-    return Moments(
-        gram + jnp.tril(gram, -1).mT,
-        targets(lower[..., P:, :]).mT,
-        targets(squares[..., None])[..., 0],
-        nobs[..., 0].sum(-1),
-    )
+def moments(problem: Problem, sorted_rows: Any, coef: Array | None, basis: Array | None) -> Moments:
+    mode = PLAIN if coef is None else RESIDUALS if basis is None else WHITENED
+    return _sums(problem, sorted_rows, mode, basis, coef)
+
+
+def score_moments(
+    problem: Problem, sorted_rows: Any, basis: Array, coef: Array, power: int
+) -> Array:
+    return _sums(problem, sorted_rows, SCORES + power, basis, coef).gram

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ..._problem import Problem
@@ -10,7 +11,7 @@ from .simd import as_ints, inlined, jitable, skip
 from .tiles import Layout, Rows, layout
 from .xla import OPTIONS, Buffer, entry, operand, position, result, settings
 
-EXTRA = 5  # position of the first operand that is a kernel's own
+EXTRA = 8  # position of the first operand that is a kernel's own
 FLAGS = OPTIONS + 1  # position of the first setting that is a kernel's own
 
 
@@ -22,7 +23,13 @@ def _readable(array: Array | None) -> Array | None:
 
 
 def operands(problem: Problem, sorted_rows: tuple[Array, Array] | None = None) -> list:
-    return [*map(_readable, (problem.X, problem.y, problem.w)), *(sorted_rows or (None, None))]
+    """A borrowed array goes as its memory, with an empty array to tell its shape."""
+    memory, arrays = problem.memory or {}, {"X": problem.X, "y": problem.y, "w": problem.w}
+    data = [
+        np.zeros((*np.shape(a), 0)) if name in memory else _readable(a)
+        for name, a in arrays.items()
+    ]
+    return [*data, *map(memory.get, arrays), *(sorted_rows or (None, None))]
 
 
 def cycles_per_row(P: int, k: int) -> int:
@@ -41,10 +48,20 @@ class Data(NamedTuple):
 
 
 @jitable
+def _array(frame: int, place: int, axes: int) -> Buffer:
+    buffer, memory = operand(frame, place), operand(frame, place + 3)
+    if memory.size == 0:
+        return buffer
+    size = buffer.dims[buffer.rank] * (buffer.dims[buffer.rank + 1] if axes == 2 else 1)
+    array = skip(memory.array, memory.size - buffer.problems * size)
+    return Buffer(array, buffer.dims, buffer.rank, buffer.problems, size)
+
+
+@jitable
 def open_data(frame: int) -> Data:
-    X, y = operand(frame, 0), operand(frame, 1)
+    X, y = _array(frame, 0, 2), _array(frame, 1, 2)
     L = layout(settings(frame)[OPTIONS], X.dims[X.rank + 1], y.dims[y.rank + 1])
-    w, order, bounds = operand(frame, 2), operand(frame, 3), operand(frame, 4)
+    w, order, bounds = _array(frame, 2, 1), operand(frame, 6), operand(frame, 7)
     return Data(result(frame, 0), X, y, w, order, bounds, X.dims[X.rank], L)
 
 

@@ -15,7 +15,6 @@ from .simd import (
     allocate,
     as_doubles,
     inlined,
-    leading,
     load,
     padded,
     read,
@@ -23,11 +22,9 @@ from .simd import (
     skip,
     splat,
     store,
-    total,
-    where,
     write,
 )
-from .tiles import Rows, carve, fill, scratch_size, set_transform
+from .tiles import Rows, carve, fill, scratch_size, set_transform, squared_lengths
 from .xla import PARTS, entry, launch, operand, result, settings, split_count
 
 
@@ -43,6 +40,26 @@ def _emit(out: tuple[int, int], source: Pointer, stride: int, rows: int, columns
         while j < columns:
             write(out, i * columns + j, columns - j, load(source + (i * stride + j)))
             j += LANES
+
+
+@inlined
+def _weigh_rows(
+    dots: tuple, Y: tuple, w: Pointer, dy: Pointer, dw: Pointer, count: int, k: int
+) -> None:
+    """Turn each row [Xβ Xu Xt] into w·[r Xu Xt], and note dy and dw."""
+    for i in range(count):
+        row, y, weight, slope = dots[0] + i * dots[1], Y[0] + i * Y[1], w[i], 0.0
+        for j in range(k):
+            r, Xu = y[j] - row[j], row[k + j]
+            slope += r * Xu
+            row[j] = weight * r
+            row[k + j] = dy[i * k + j] = weight * Xu
+            row[2 * k + j] *= weight
+        if (slope + weight) * 0 != 0:  # padding, or a row of a failed problem
+            slope = 0.0
+            for j in range(k):
+                row[j] = row[k + j] = row[2 * k + j] = dy[i * k + j] = 0.0
+        dw[i] = slope
 
 
 def pull_back_rows(frame: int, begin: int, end: int) -> None:
@@ -85,19 +102,11 @@ def pull_back_rows(frame: int, begin: int, end: int) -> None:
             multiply((dots, wide), X, (right, wide), (count, depth, P), False, DENSE, DENSE)
             for i in range(0, count, LANES):
                 store(w + i, read(rows.w, at + i, count - i) if rows.w[0] else splat(1.0))
-            for i in range(count):
-                row, y, slope, check = dots + i * wide, S.tile + (i * L.stride + P), 0.0, w[i]
-                for j in range(k):
-                    r, Xu = y[j] - row[j], row[k + j]
-                    slope, check = slope + r * Xu, check + r
-                    row[j] = w[i] * r
-                    row[k + j] = dy[i * k + j] = w[i] * Xu
-                    row[2 * k + j] *= w[i]
-                dw[i] = slope
-                if check * 0 != 0:  # padding, or a row of a failed problem
-                    dw[i] = 0.0
-                    for j in range(k):
-                        row[j] = row[k + j] = row[2 * k + j] = dy[i * k + j] = 0.0
+            Y = (S.tile + P, L.stride)
+            if k == 1:  # a copy of the loop without its inner loops
+                _weigh_rows((dots, wide), Y, w, dy, dw, count, 1)
+            else:
+                _weigh_rows((dots, wide), Y, w, dy, dw, count, k)
             first = problem * data.n + at
             if dy_all.size:
                 _emit(skip(dy_all.array, first * k), dy, 0, 1, count * k)
@@ -124,7 +133,10 @@ def pull_back(problem: Problem, states: list[Array], dtypes: list) -> list:
         pull_back_rows,
         batch,
         [*operands(problem), *states],
-        [None if dtype is None else (shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)],
+        [
+            None if dtype is None else (shape, dtype)
+            for shape, dtype in zip(shapes, dtypes, strict=True)
+        ],
         cycles=cycles,
         parts=split_count(math.prod(batch), cycles),
         options=[problem.ones],
@@ -147,16 +159,11 @@ def measure_rows(frame: int, begin: int, end: int) -> None:
             fill(rows, at, count, L, S)
             X, shape = (S.tile, L.stride, 1), (count, P + L.k, P)
             multiply((S.spare, L.stride), X, (S.transform, L.stride), shape, False, DENSE, band)
-            lengths = as_doubles(batch.array[0]) + first
+            squared_lengths(L, S.spare, count, as_doubles(batch.array[0]) + first)
             fitted = as_doubles(all_fitted.array[0]) + first * L.k
-            for i in range(count):
-                row, squares, j = S.spare + i * L.stride, splat(0.0), 0
-                while j < P:
-                    z = where(leading(P - j), load(row + j), 0.0)
-                    squares, j = squares + z * z, j + LANES
-                lengths[i] = total(squares)
-                for j in range(L.k):
-                    fitted[i * L.k + j] = -row[P + j]
+            for j in range(L.k):
+                for i in range(count):
+                    fitted[i * L.k + j] = -S.spare[i * L.stride + P + j]
     release(memory)
 
 

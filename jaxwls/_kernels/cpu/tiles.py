@@ -2,6 +2,9 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ..limits import LEAST_SLACK
 from .compiler import routine
 from .product import DENSE, multiply
 from .simd import (
@@ -26,10 +29,13 @@ from .simd import (
     sqrt,
     store,
     store_sequence,
+    total,
     where,
 )
 
-PLAIN, RESIDUALS, WHITENED = range(3)
+# What `accumulate` takes the moments of: [X y], [X r], [XF r], or the scores of a sandwich, which
+# are r·XF divided by 1, √(1 − leverage) or 1 − leverage.
+PLAIN, RESIDUALS, WHITENED, SCORES = range(4)
 TILE_DOUBLES = 3072  # half of a first-level cache
 
 
@@ -150,10 +156,41 @@ def fill(rows: Rows, at: int, count: int, L: Layout, S: Scratch) -> int:
 
 
 @routine
+def squared_lengths(L: Layout, tile: Pointer, count: int, out: Pointer) -> int:
+    """The sum of squares of the first `L.columns` entries of each row."""
+    last = L.width - LANES
+    for i in range(count):
+        row, j = tile + i * L.stride, 0
+        z = where(leading(L.columns - last), load(row + last), 0.0)
+        squares = z * z
+        while j < last:
+            squares, j = squares + load(row + j) * load(row + j), j + LANES
+        out[i] = total(squares)
+    return 0
+
+
+@inlined
+def _to_scores(L: Layout, S: Scratch, count: int, power: int) -> None:
+    scales = S.vectors
+    if power:
+        squared_lengths(L, S.spare, count, scales)
+    for i in range(0, count, LANES):
+        slack = 1.0 - load(scales + i) if power else splat(1.0)
+        slack = where(slack > LEAST_SLACK, slack, np.nan)
+        store(scales + i, 1.0 / (sqrt(slack) if power == 1 else slack))
+    for i in range(count):
+        row, j = S.spare + i * L.stride, 0
+        scale = scales[i] * row[L.columns]
+        while j < L.columns:
+            store(row + j, load(row + j) * scale)
+            j += LANES
+
+
+@routine
 def transform(L: Layout, S: Scratch, count: int, mode: int, band: int) -> int:
     """Replace y by the residuals, or if WHITENED put [X·basis, residuals] in the spare tile."""
     first, target = L.columns // LANES * LANES, S.tile
-    if mode == WHITENED:
+    if mode >= WHITENED:
         target = S.spare
         for i in range(count):
             j = first
@@ -203,7 +240,7 @@ def accumulate(rows: Rows, L: Layout, S: Scratch, mode: int, band: int) -> int:
     RESIDUALS skips X'WX, which is known from the plain pass.
     """
     first = L.columns // LANES * LANES if mode == RESIDUALS else 0
-    q, nobs, at = L.columns + L.k, 0, rows.begin
+    q, nobs, at = L.columns + (L.k if mode < SCORES else 0), 0, rows.begin
     j = 0
     while j < L.k:
         store(S.squares + j, 0.0)
@@ -213,7 +250,9 @@ def accumulate(rows: Rows, L: Layout, S: Scratch, mode: int, band: int) -> int:
         nobs += fill(rows, at, count, L, S)
         if mode != PLAIN:
             transform(L, S, count, mode, band)
-        tile = S.spare if mode == WHITENED else S.tile
+        if mode >= SCORES:
+            _to_scores(L, S, count, mode - SCORES)
+        tile = S.spare if mode >= WHITENED else S.tile
         multiply(
             (S.moments + first * L.width, L.width),
             (tile + first, 1, L.stride),

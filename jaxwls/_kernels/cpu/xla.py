@@ -6,7 +6,9 @@ batch axes, of full size or of size 1.
 """
 
 import ctypes
+import mmap
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,11 +21,15 @@ from numba import types
 
 from .compiler import compiled, link_routines
 from .simd import (
+    F32,
+    F64,
     INT,
+    INT32,
     Array,
     allocate,
     as_ints,
     as_words,
+    call,
     inlined,
     instruction,
     jitable,
@@ -31,29 +37,12 @@ from .simd import (
     skip,
 )
 
-# Byte offsets in the structs of jaxlib's include/xla/ffi/api/c_api.h. A test compiles the header
-# and compares.
-LAYOUT = {
-    "CallFrame.extension_start": 8,
-    "CallFrame.api": 16,
-    "CallFrame.ctx": 24,
-    "CallFrame.args.args": 72,
-    "CallFrame.rets.rets": 112,
-    "Buffer.dtype": 16,
-    "Buffer.data": 24,
-    "Buffer.rank": 32,
-    "Buffer.dims": 40,
-    "Metadata_Extension.extension_base.type": 8,
-    "Metadata_Extension.metadata": 24,
-    "Metadata.api_version.major_version": 24,
-    "Metadata.api_version.minor_version": 28,
-    "Metadata.traits": 32,
-    "Api.XLA_FFI_Error_Destroy": 64,
-    "Api.XLA_FFI_ThreadPool_Schedule": 136,
-    "Api.XLA_FFI_ThreadPool_NumThreads": 144,
-}
-EXTENSION, API, CONTEXT, OPERANDS, RESULTS, DTYPE, DATA, RANK, DIMS = list(LAYOUT.values())[:9]
-KIND, METADATA, MAJOR, MINOR, TRAITS, DESTROY_ERROR, SCHEDULE, THREADS = list(LAYOUT.values())[9:]
+# Byte offsets in the structs of jaxlib's include/xla/ffi/api/c_api.h, which a test compares.
+EXTENSION, API, CONTEXT, OPERANDS, RESULT_COUNT, RESULTS = 8, 16, 24, 72, 96, 112  # CallFrame
+DTYPE, DATA, RANK, DIMS = 16, 24, 32, 40  # Buffer
+KIND, METADATA = 8, 24  # Metadata_Extension
+MAJOR, MINOR, TRAITS = 24, 28, 32  # Metadata
+DESTROY_ERROR, SCHEDULE, THREADS = 64, 136, 144  # Api
 METADATA_QUERY, API_VERSION = 1, (0, 3)
 
 TASK, PARTS, GRAIN, OPTIONS = range(4)  # positions in the settings
@@ -94,6 +83,12 @@ def _task_at(b: Any, slot: Any) -> Any:
 def _invoke(b: Any, function: Any, *args: Any) -> Any:
     signature = ir.FunctionType(INT, [a.type for a in args])
     return b.call(b.inttoptr(function, signature.as_pointer()), args)
+
+
+@instruction(types.void)
+def _advise_huge_pages(b: Any, address: Any, length: Any) -> None:
+    if sys.platform == "linux":
+        call(b, "madvise", INT32, address, length, INT32(mmap.MADV_HUGEPAGE))
 
 
 _yield_thread = types.ExternalFunction(
@@ -201,6 +196,16 @@ def _ask_xla(frame: int, function: int, request: Any, words: int) -> bool:
     return error == 0
 
 
+@jitable
+def _ask_for_huge_pages(frame: int) -> None:
+    """As NumPy does for large arrays. Faulting in 4 KB pages takes longer than filling them."""
+    for i in range(word(frame, RESULT_COUNT)):
+        out = result(frame, i)
+        start, end = out.array[0] & -4096, skip(out.array, out.problems * out.size)[0]
+        if out.array[1] in (F32, F64) and end - start >= 1 << 22:
+            _advise_huge_pages(start, end - start)
+
+
 def _handle(frame: int) -> int:
     """The one FFI handler. It returns a null error."""
     extension = word(frame, EXTENSION)
@@ -215,6 +220,7 @@ def _handle(frame: int) -> int:
     if units <= grain:
         _invoke(task, frame, 0, units)
         return 0
+    _ask_for_huge_pages(frame)
     shared = as_words(allocate(REQUEST + 6))
     request = shared + REQUEST
     request[3], request[5] = _address(request + 5), 1
