@@ -10,7 +10,7 @@ from jax import Array
 
 from ._problem import Problem, wide
 
-SHORT = 8
+SHORT = 10
 
 
 def matmul(A: Array, B: Array) -> Array:
@@ -25,11 +25,11 @@ def matmul(A: Array, B: Array) -> Array:
     return A @ B
 
 
-def sum_last(values: Array) -> Array:
-    """The sum over the last axis; if that is short, spelt out like `matmul`'s."""
-    if 0 < values.shape[-1] <= SHORT:
-        return functools.reduce(jnp.add, jnp.unstack(values, axis=-1))
-    return values.sum(-1)
+def short_sum(values: Array, axis: int = -1) -> Array:
+    """The sum over an axis; if that is short, spelt out like `matmul`'s."""
+    if 0 < values.shape[axis] <= SHORT:
+        return functools.reduce(jnp.add, jnp.unstack(values, axis=axis))
+    return values.sum(axis)
 
 
 def only(mask: Array, values: Array, otherwise: Any = 0) -> Array:

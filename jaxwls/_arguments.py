@@ -10,7 +10,7 @@ from jax import Array
 
 from ._arrays import accept, frames
 from ._arrays.borrow import LEAST_BYTES, Borrowed, borrow
-from ._problem import Problem, rank_tolerance, tail
+from ._problem import Problem, Source, rank_tolerance
 
 
 class Data(NamedTuple):
@@ -139,7 +139,7 @@ def is_single(*arrays: Array | None) -> bool:
 def to_problem(given: Data, form: Form, **others: tuple[Array, int]) -> tuple:
     """The problem, then `others` with its batch axes. Each of those is (array, trailing axes)."""
     lent = {name: a for name, a in given._asdict().items() if isinstance(a, Borrowed)}
-    given = given._replace(**{name: tail(a.flat, a.shape) for name, a in lent.items()})
+    given = given._replace(**{name: Source(a.flat).value(a.shape) for name, a in lent.items()})
     X = matrix("X", given.X)
     n, p = X.shape[-2:]
     if form.multi_target:
@@ -179,7 +179,7 @@ def to_problem(given: Data, form: Form, **others: tuple[Array, int]) -> tuple:
         w,
         ridge,
         groups,
-        memory={name: a.flat[(None,) * (X.ndim - 2)] for name, a in lent.items()} or None,
+        sources={name: Source(a.flat[(None,) * (X.ndim - 2)]) for name, a in lent.items()} or None,
         num_groups=form.num_groups,
         intercept=form.intercept,
         ones=form.intercept,

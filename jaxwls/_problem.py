@@ -41,6 +41,26 @@ def rank_tolerance(dtype: Any) -> float:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Source:
+    """An array in the form in which it lies in memory. A kernel reads that, so XLA copies nothing.
+
+    The array is the transpose of `array`, or else the tail of it (see `_arrays/borrow.py`).
+    """
+
+    array: Array
+    live: Array | None = None
+    transposed: bool = static(False)
+
+    def value(self, shape: tuple[int, ...]) -> Array:
+        if not self.transposed:
+            return self.array[..., self.array.size - math.prod(shape) :].reshape(shape)
+        return (
+            self.array if self.live is None else jnp.where(self.live[..., None], self.array, 0)
+        ).mT
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Problem:
     """Minimise Σ w (y − x'β)² + Σ ridge β² for each target. P counts the coefficients."""
 
@@ -52,29 +72,33 @@ class Problem:
     groups: Array | None = None
     # (..., P, P + k). Its value is ignored; its tangent is added to that of X'W[X y].
     moments: Array | None = None
-    # (..., n, P). Where rows are factors that stand for many, these span the same space without
-    # the spread of the weights. Only the rank decision reads them.
+    # (..., m, P), if the first m rows are factors that stand for many: the `Summary.witness` of
+    # those. Only the rank decision reads it.
     witness: Array | None = None
     rounding: Array | None = None  # (...): replaces `tolerance` where that is not static
-    # For those of "X", "y" and "w" that are the tail of a flat array, that array. A kernel reads
-    # it in place; see `_arrays/borrow.py`.
-    memory: dict[str, Array] | None = None
+    sources: dict[str, Source] | None = None  # for some of "X", "y" and "w"
     num_groups: int = static(1)
     intercept: bool = static(False)  # the first coefficient is outside the penalty and the norm
     ones: bool = static(False)  # its column is not in X
+    # The targets are separate problems: a bad one gets NaN coefficients and spoils no other.
+    separate: bool = static(False)
     single: bool = static(False)  # results are rounded to float32
     tolerance: float = static(1e-13)  # of the rank decision
 
     def replace(self, **changes: Any) -> "Problem":
-        memory = {name: a for name, a in (self.memory or {}).items() if name not in changes}
-        return dataclasses.replace(self, **({"memory": memory or None} | changes))
+        sources = {name: s for name, s in (self.sources or {}).items() if name not in changes}
+        return dataclasses.replace(self, **({"sources": sources or None} | changes))
 
-    def from_memory(self) -> "Problem":
-        """Cut borrowed arrays out anew, so that a branch copies them only if it is taken."""
-        memory = self.memory or {}
-        return self.replace(
-            **{name: tail(a, getattr(self, name).shape) for name, a in memory.items()}
-        )
+    def transposing(self, name: str, array: Array, live: Array | None = None) -> "Problem":
+        """The problem whose X or y is the transpose of `array`, with zeros for rows not `live`."""
+        source = Source(array, live, transposed=True)
+        sources = (self.sources or {}) | {name: source}
+        return dataclasses.replace(self, **{name: source.value(())}, sources=sources)  # type: ignore[arg-type]
+
+    def from_sources(self) -> "Problem":
+        """Make the arrays anew, so that a branch copies them only if it is taken."""
+        sources = (self.sources or {}).items()
+        return self.replace(**{name: s.value(getattr(self, name).shape) for name, s in sources})
 
     @property
     def n(self) -> int:
@@ -111,10 +135,6 @@ class Problem:
         ridge = jnp.zeros((1,) * (self.X.ndim - 1)) if self.ridge is None else wide(self.ridge)
         ridge = jnp.broadcast_to(ridge, (*ridge.shape[:-1], self.P - self.intercept))
         return jnp.pad(ridge, [(0, 0)] * (ridge.ndim - 1) + [(int(self.intercept), 0)])
-
-
-def tail(flat: Array, shape: tuple[int, ...]) -> Array:
-    return flat[..., flat.size - math.prod(shape) :].reshape(shape)
 
 
 def wide(array: Array) -> Array:

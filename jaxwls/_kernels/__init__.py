@@ -19,7 +19,7 @@ from .._float64 import moving, sparse_jvp
 from .._problem import Moments, Problem, Solution, Totals, Triangle
 from . import normal, portable
 
-FUSED_COLUMNS = 65  # p ≤ 64, and an intercept
+FUSED_COLUMNS, FUSED_TARGETS = 160, 64  # beyond these, a bundle of problems outgrows the cache
 
 
 def _cpu(*arrays: Array | None) -> Any:
@@ -35,12 +35,15 @@ def _cpu_for(problem: Problem) -> Any:
     return _cpu(problem.X, problem.y, problem.w, problem.ridge) if problem.num_groups else None
 
 
+def sort_by_group(groups: Array, count: int) -> list[Array]:
+    return (_cpu(groups) or portable).sort_by_group(groups, count)
+
+
 def sorted_rows(problem: Problem) -> tuple[Array, Array] | None:
     """Row numbers sorted by group, and the (begin, end) of each group among them."""
     if problem.groups is None:
         return None
-    kernels = _cpu(problem.groups) or portable
-    order, ends = kernels.sort_by_group(problem.groups, problem.num_groups + 1)
+    order, ends = sort_by_group(problem.groups, problem.num_groups + 1)
     ends = ends[..., 0, :-1]
     begins = jnp.concatenate([jnp.zeros_like(ends[..., :1]), ends[..., :-1]], -1)
     return order, jnp.stack([begins, ends], -1)
@@ -53,7 +56,9 @@ def moments(problem: Problem, coef: Array | None = None, basis: Array | None = N
 
 
 def _is_fused_on_cpu(problem: Problem) -> bool:
-    if not (cpu := _cpu_for(problem)) or problem.P > FUSED_COLUMNS or problem.k > 64:
+    if not (cpu := _cpu_for(problem)) or problem.P > FUSED_COLUMNS or problem.k > FUSED_TARGETS:
+        return False
+    if problem.separate:
         return False
     return cpu.split_count(math.prod(problem.batch), problem.n * (problem.P + problem.k)) < 4
 
@@ -93,17 +98,14 @@ def invert(A: Array) -> Array:
     return matmul(triangle.inverse, triangle.top[..., P:])
 
 
-def transposed_times(X: Array, v: Array) -> Array:
-    """X'v in float64 for finite X, which may be far wider than v."""
-    if _cpu(X, v) and v.shape[-1] <= FUSED_COLUMNS:
-        return moments(Problem(v, X)).cross.mT
-    return matmul(X.mT, v)
-
-
-def pull_back(problem: Problem) -> Any:
-    """The kernel for the backward pass, or None: on a GPU, XLA fuses the rule well."""
-    cpu = _cpu_for(problem)
-    return cpu.pull_back if cpu and problem.groups is None else None
+def pull_back(
+    reference: Callable[..., tuple], wanted: list[bool], problem: Problem, *states: Array
+) -> tuple:
+    """The backward pass over the rows. On a GPU, XLA fuses the `reference` well."""
+    cpu, batch = _cpu_for(problem), states[1].shape[:-2]
+    if not (cpu and cpu.can_pull_back(problem, batch, wanted)):
+        return reference(problem, *states)
+    return accelerated(lambda p, *s: cpu.pull_back(p, s, wanted), reference, problem, *states)
 
 
 def accelerated(kernel: Callable[..., Any], reference: Callable[..., Any], *args: Any) -> Any:

@@ -20,24 +20,21 @@ LEAST_SLACK = 1e-13
 class Limits(NamedTuple):
     trust: float  # inflation above which the careful solver takes over
     whiten: float  # inflation above which the factor is computed again, from X·basis
-    cancellation: float  # rss / scale below which the residuals are computed row by row
-    drift: float  # so they are if inflation · trace((X'WX + Λ)⁻¹) · scale · drift > ‖β‖²
+    # The solution is refined from its residuals if any of these three applies:
+    refine: float  # the inflation is above this
+    cancellation: float  # rss / scale is below this
+    drift: float  # inflation · trace((X'WX + Λ)⁻¹) · scale · this > ‖β‖²
     overflow: float  # 1 if moments can overflow on valid data
 
 
 def limits(problem: Problem, full: bool) -> Limits:
     growth = math.sqrt(1 + problem.n / 64)  # of the rounding error in a blocked sum of n terms
-    whiten = 1e8 / growth
-    if full and not problem.single:
-        whiten = min(whiten, 32.0 * problem.P)  # keep the covariance within a digit of QR's
-    return Limits(
-        trust=min(1e11, 1e14 / growth),
-        whiten=whiten,
-        cancellation=2.0 if not problem.single else 1e-9 * growth if full else -1.0,
-        drift=1e-16 * growth**2,
-        overflow=float(any(a is not None and a.dtype.itemsize == 8 for a in _data(problem))),
-    )
-
-
-def _data(problem: Problem) -> tuple:
-    return problem.X, problem.y, problem.w
+    trust, whiten, drift = min(1e11, 1e14 / growth), 1e8 / growth, 1e-16 * growth**2
+    data = problem.X, problem.y, problem.w
+    overflow = float(any(a is not None and a.dtype.itemsize > 4 for a in data))
+    if problem.single:
+        return Limits(trust, whiten, whiten, 1e-9 * growth if full else -1.0, drift, overflow)
+    # To stay within a digit of QR, only nearly orthogonal columns can do without a second pass.
+    whiten = min(whiten, 32.0 * problem.P) if full else whiten
+    refine = min(whiten, problem.P + 16.0)
+    return Limits(trust, whiten, refine, 1e-3 * growth if full else -1.0, 1e-8, overflow)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._algebra import matmul, only
+from .._algebra import matmul, only, short_sum
 from .._problem import (
     INVALID_INPUT,
     OK,
@@ -65,7 +65,7 @@ def _with_unit_diagonal(G: Array, dead: Array) -> Array:
 def _step(basis: Array, slope: Array, coef: Array, squares: Array, ridge: Array) -> tuple:
     """The minimum and its residual sum, from the score at `coef` in the basis's coordinates."""
     step = matmul(basis, slope)
-    rss = squares - (slope**2).sum(-2) - (ridge[..., None] * step * (2 * coef + step)).sum(-2)
+    rss = squares - short_sum(slope**2 + ridge[..., None] * step * (2 * coef + step), -2)
     return coef + step, rss
 
 
@@ -83,19 +83,20 @@ def estimate(problem: Problem, moments: Moments) -> Estimate:
 
 def judge(problem: Problem, first: Estimate, full: bool) -> Solution:
     limit, diagonal, ridge = limits(problem, full), first.diagonal, problem.penalty()
-    scale = first.squares + (first.coef**2 * diagonal[..., None]).sum(-2)
+    scale = first.squares + short_sum(first.coef**2 * diagonal[..., None], -2)
     drift = (first.inflation * first.variance)[..., None] * scale * limit.drift
-    rough = (first.rss < scale * limit.cancellation) | (drift > (first.coef**2).sum(-2))
+    rough = ~(first.rss >= scale * limit.cancellation) | (drift > short_sum(first.coef**2, -2))
     tiny = ((diagonal > 0) & (diagonal < SMALLEST_MOMENT)).any(-1)
+    squares = 0 if problem.separate else first.squares.sum(-1)
     verdicts = {
         "bad ridge": (~((ridge >= 0) & jnp.isfinite(ridge)).all(-1), INVALID_INPUT),
         "not finite": (
-            ~jnp.isfinite(diagonal.sum(-1) + first.squares.sum(-1)),
+            ~jnp.isfinite(diagonal.sum(-1) + squares),
             UNSETTLED if limit.overflow else INVALID_INPUT,
         ),
         "untrusted": (tiny | ~(first.inflation < limit.trust), UNSETTLED),
         "skewed": (first.inflation > limit.whiten, SKEWED),
-        "rough": (rough.any(-1), ROUGH),
+        "rough": (rough.any(-1) | (first.inflation > limit.refine), ROUGH),
     }
     status = jnp.broadcast_to(_settled(diagonal != 0), problem.batch)
     for applies, verdict in reversed(verdicts.values()):

@@ -13,7 +13,7 @@ from .._algebra import (
     matmul,
     only,
     regrouped,
-    sum_last,
+    short_sum,
     summed,
     ungrouped,
 )
@@ -27,7 +27,7 @@ PAIRWISE_COLUMNS = 6
 def moments(problem: Problem, coef: Array | None, basis: Array | None) -> Moments:
     """Moments of X and y; or of X and y − X·coef; or of X·basis and y − X·coef.
 
-    A negative weight, or a value that is not finite on a row with w ≠ 0, spoils `squares`.
+    A negative weight, or a value that is not finite on a row with w ≠ 0, spoils its moments.
     """
     n, q = problem.n, problem.P + problem.k
     problems = math.prod(problem.batch) // problem.num_groups
@@ -72,8 +72,9 @@ def _moments(problem: Problem, coef: Array | None, basis: Array | None) -> Momen
         cross = jnp.stack([(column[..., None] * wy).sum(-2) for column in x], -2)
     else:
         gram, cross = matmul(X.mT * w[..., None, :], X), matmul(X.mT, wy)
-    squares = only(~bad.any(-1), (wy * y).sum(-2), jnp.nan)
-    return Moments(gram, cross, squares, wide((w > 0).sum(-1)))
+    return Moments(
+        only(~bad.any(-1), gram, jnp.nan), cross, (wy * y).sum(-2), wide((w > 0).sum(-1))
+    )
 
 
 def triangularise(A: Array, P: int, invert: bool) -> Triangle:
@@ -122,7 +123,7 @@ def triangularise(A: Array, P: int, invert: bool) -> Triangle:
 def lengths_and_fitted(problem: Problem, basis: Array, coef: Array) -> list[Array]:
     """‖x'·basis‖² and x'·coef for each row. Where x is not finite, neither is x'·coef."""
     X, good = clean_rows(problem)[0], jnp.isfinite(problem.X).all(-1)
-    return [sum_last(matmul(X, basis) ** 2), only(good, matmul(X, coef), jnp.nan)]
+    return [short_sum(matmul(X, basis) ** 2), only(good, matmul(X, coef), jnp.nan)]
 
 
 def score_moments(problem: Problem, basis: Array, coef: Array, power: int) -> Array:
@@ -131,7 +132,7 @@ def score_moments(problem: Problem, basis: Array, coef: Array, power: int) -> Ar
     def sums(rows: Problem, basis: Array, coef: Array) -> Array:
         X, y, w = clean_rows(rows)
         Z = matmul(X, basis)
-        slack = 1 - w * sum_last(Z**2) if power else jnp.ones_like(w)
+        slack = 1 - w * short_sum(Z**2) if power else jnp.ones_like(w)
         slack = jnp.where(slack > LEAST_SLACK, slack, 0)
         weights = divide((w * (y - matmul(X, coef))[..., 0]) ** 2, slack**power)
         return only((slack > 0).all(-1), matmul(Z.mT * weights[..., None, :], Z), jnp.nan)

@@ -66,14 +66,11 @@ def _coordinates(dependence: Dependence, intercept: bool) -> Array:
     if intercept:  # it stays outside the norm, and absorbs the constant part of the others
         constant = C[..., :1, :].at[..., 0].set(0)
         C = C.at[..., 0, 1:].set(0)
-    top, _, _, inverse = triangularise(jnp.concatenate([C.mT, identity], -1), P, True)
+    top, order, _, inverse = triangularise(jnp.concatenate([C.mT, identity], -1), P, True)
     Q = top[..., P:].mT
     # C⁺ keeps the scale of the basic columns, which the columns of Q would mix.
-    pivots = jnp.where(inverse.any(-1), jnp.arange(P), P)
-    places = (pivots < P).cumsum(-1) - 1
-    compact = (pivots < P)[..., None] & (places[..., None] == jnp.arange(P))
-    kept = jnp.arange(P) < dependence.rank[..., None, None]
-    T = jnp.where(kept, matmul(Q, matmul(inverse.mT, compact)), Q)
+    spans = matmul(Q, jnp.take_along_axis(inverse, order[..., None], -2, "clip").mT)
+    T = jnp.where(jnp.arange(P) < dependence.rank[..., None, None], spans, Q)
     return T.at[..., :1, :].add(-matmul(constant, T)) if intercept else T
 
 

@@ -20,13 +20,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from .. import _kernels
-from .._algebra import clean_rows, finite, matmul, summed, ungrouped
+from .._algebra import clean_rows, finite, matmul, only, summed, ungrouped
 from .._float64 import linear_map, moving, sparse_jvp
-from .._problem import Problem, Solution
+from .._problem import RANK_DEFICIENT, Problem, Solution
 from . import dual
 
 
@@ -80,39 +79,25 @@ def _push_rows(fixed: tuple, change: tuple) -> tuple[Array, Array]:
 
 def _pull_rows(wanted: list[bool], fixed: tuple, cotangents: tuple[Array, Array]) -> tuple:
     """The transpose of `_push_rows`, for those of X, y and w that are wanted."""
-    kernel, batch = _kernels.pull_back(fixed[0]), cotangents[0].shape[:-2]
 
-    def data(problem: Problem) -> tuple:
+    def transposed(problem: Problem, coef: Array, u: Array, t: Array, h: Array) -> tuple:
         arrays = problem.X, problem.y, problem.w
-        return tuple(a if on else None for a, on in zip(arrays, wanted, strict=True))
+        like = tuple(a if on else None for a, on in zip(arrays, wanted, strict=True))
+        return jax.linear_transpose(functools.partial(_push_rows, (problem, coef, t)), like)(
+            (u, h)
+        )[0]
 
-    def by_transposing(fixed: tuple, cotangents: tuple) -> tuple:
-        push = functools.partial(_push_rows, fixed)
-        return jax.linear_transpose(push, data(fixed[0]))(cotangents)[0]
-
-    def shared(a: Array) -> list[int]:
-        return [i for i, size in enumerate(batch) if a.shape[i] != size]
-
-    def dtype(a: Array) -> Any:
-        return np.dtype(np.float64 if shared(a) or a.dtype == np.float64 else np.float32)
-
-    def by_kernel(fixed: tuple, cotangents: tuple) -> tuple:
-        (problem, coef, t), (u, h) = fixed, cotangents
-        arrays = data(problem)
-        found = tuple(kernel(problem, [coef, u, t, h], jax.tree.map(dtype, arrays)))
-        return jax.tree.map(
-            lambda a, g: g.sum(shared(a), keepdims=True).astype(a.dtype), arrays, found
-        )
-
-    if kernel is None or (wanted[0] and shared(fixed[0].X)):
-        return by_transposing(fixed, cotangents)
-    return _kernels.accelerated(by_kernel, by_transposing, fixed, cotangents)
+    (problem, coef, t), (u, h) = fixed, cotangents
+    return _kernels.pull_back(transposed, wanted, problem, coef, u, t, h)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _inverse(null: bool, problem: Problem, solution: Solution, v: Array) -> Array:
     if solution.subspace is not None:
-        return dual.apply_inverse(problem, solution.subspace, v, null)
+        # This reads X twice, and at full rank the null-space terms are zero.
+        apply = functools.partial(dual.apply_inverse, problem, solution.subspace, v, null)
+        wanted = (solution.status == RANK_DEFICIENT).any() if null else v.any()
+        return jax.lax.cond(wanted, apply, lambda: jnp.zeros_like(v))
     columns = jnp.where((solution.kept != null)[..., None], matmul(solution.basis.mT, v), 0)
     return matmul(solution.basis, columns)
 
@@ -157,7 +142,8 @@ def coefficients(problem: Problem, solution: Solution) -> Array:
 def _coefficients_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (problem, solution), (change, _) = primals, moving(tangents)
     coef = coefficients(problem, solution)
-    t = apply_inverse(problem, solution, _without_intercept(problem, coef))
+    deficient = solution.status == RANK_DEFICIENT
+    t = apply_inverse(problem, solution, only(deficient, _without_intercept(problem, coef)))
 
     def other_terms(problem: Problem) -> tuple[Array, Array]:
         cross = 0 if problem.moments is None else problem.moments[..., problem.P :]

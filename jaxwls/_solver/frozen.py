@@ -24,7 +24,7 @@ _TRAILING = {
     "groups": 1,
     "witness": 2,
     "rounding": 0,
-    "memory": 1,
+    "sources": 1,
 }
 
 
@@ -38,7 +38,7 @@ def _freeze(fun: Callable[[Problem, Axes], Any], problem: Problem, split_rows: b
 
     names = [path[0].name for path, _ in jax.tree.leaves_with_path(problem)]
     operands = tuple(
-        (_TRAILING[name], name not in ("ridge", "rounding", "memory")) for name in names
+        (_TRAILING[name], name not in ("ridge", "rounding", "sources")) for name in names
     )
     rule = Rule(operands, int(problem.groups is not None), over_rows if split_rows else None)
     return in_float64(lambda p: pack(fun(p, ())), problem, broadcasts=True, partitioning=rule)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .. import _kernels
-from .._algebra import only
+from .._algebra import only, short_sum
 from .._problem import INVALID_INPUT, RANK_DEFICIENT, UNSETTLED, Problem, Solution
 from . import careful
 from .summary import Summary, pick, redo
@@ -57,7 +57,7 @@ def _solve_stack(problem: Problem, full: bool) -> Solution:
 
     def slow() -> Solution:
         solution = trimmed(_kernels.refine(problem, first, full), full)
-        rows = problem.from_memory()
+        rows = problem.from_sources()
         return redo(rows, doubtful(rows, solution.status), solution, finish)
 
     first = _kernels.fast_pass(problem, full)
@@ -74,19 +74,16 @@ def solve(problem: Problem, full: bool) -> Solution:
         return _solve_stack(problem, full)
 
     rank, last = len(batch), list(range(-len(axes) - 1, -1))
-    # A bad target must not spoil the others.
-    y = jnp.where(jnp.isfinite(problem.y), problem.y, 0)
-    invalid = (~jnp.isfinite(problem.y).all(-1) & (problem.weights() != 0)).any(-1)
-    y = jnp.moveaxis(y, axes, last)
+    y = jnp.moveaxis(problem.y, axes, last)
     outer = [1 if i in axes else size for i, size in enumerate(problem.y.shape[:rank])]
     targets = y.shape[rank - len(axes) + 1 :]
-    solution = _solve_stack(
-        problem.replace(y=y.reshape(*outer, problem.n, math.prod(targets))), full
-    )
+    y = jnp.moveaxis(y, rank - len(axes), -1).reshape(*outer, math.prod(targets), problem.n)
+    solution = _solve_stack(problem.transposing("y", y).replace(separate=True), full)
 
     def unfold(array: Array) -> Array:
         array = jnp.squeeze(array, axes)
         return jnp.moveaxis(array.reshape(*array.shape[:-1], *targets), last, axes)
 
     coef, rss = jax.tree.map(unfold, (solution.coef, solution.rss))
+    invalid = ~jnp.isfinite(short_sum(short_sum(abs(coef))))
     return spoiled(solution._replace(coef=coef, rss=rss), invalid)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .. import _backend, _kernels
-from .._algebra import divide, only
+from .._algebra import divide, only, short_sum
 from .._problem import Problem, wide
 
 
@@ -25,16 +25,23 @@ class Summary(NamedTuple):
 
 def even_rows(X: Array) -> Array:
     """Rows scaled to the same size, whatever the units of the columns."""
-    relative = divide(abs(X), abs(X).max(-2, keepdims=True, initial=0))
-    return divide(X, relative.max(-1, keepdims=True, initial=0))
+    scales = divide(1, short_sum(abs(X), -2))
+    return X * divide(1, short_sum(abs(X) * scales[..., None, :]))[..., None]
 
 
-def of_rows(problem: Problem) -> Summary:
-    """The rows as they are, in the shape of a summary that is yet to be condensed."""
+def of_rows(problem: Problem, factors: Array | None = None) -> Summary:
+    """The rows as they are, in the shape of a summary that is yet to be condensed.
+
+    `factors` marks the rows for which `problem.witness` has an entry.
+    """
     X, y, w = problem.design(), wide(problem.y), problem.weights()
-    fine = jnp.isfinite(X).all(-1) & jnp.isfinite(y).all(-1) & jnp.isfinite(w) & (w > 0)
+    fine = jnp.isfinite(X).all(-1) & jnp.isfinite(w) & (w > 0)
+    fine &= problem.separate or jnp.isfinite(y).all(-1)
     X, y, roots = only(fine, X), only(fine, y), jnp.sqrt(jnp.where(fine, w, 0))
-    witness = even_rows(X) if problem.witness is None else only(fine, problem.witness)
+    if factors is None:
+        witness = even_rows(X)
+    else:  # evening out a factor would turn its rounding noise into rank
+        witness = only(factors, problem.witness, even_rows(only(~factors, X)))
     rows = jnp.concatenate([X, y], -1) * roots[..., None]
     rss = jnp.zeros((*y.shape[:-2], problem.k))
     return Summary(rows, witness, rss, wide(fine.sum(-1)), (~fine & (w != 0)).any(-1))
@@ -91,10 +98,14 @@ def _summarise_chunk(problem: Problem, index: tuple, ranges: Any, tile: int) -> 
         at = begin[:, None] + offset + jnp.arange(tile)
         row = jnp.minimum(at, problem.n - 1)
         row = pick(ranges[0], index, row) if ranges else row
-        data = problem.X, problem.y, problem.w, problem.witness
-        X, y, w, witness = jax.tree.map(lambda a: pick(a, index, row), data)
+        X, y, w = jax.tree.map(lambda a: pick(a, index, row), (problem.X, problem.y, problem.w))
         w = jnp.where(at < end[:, None], 1 if w is None else w, 0)
-        return of_rows(Problem(X, y, w, witness=witness, ones=problem.ones))
+        rows = Problem(X, y, w, ones=problem.ones, separate=problem.separate)
+        if problem.witness is None:
+            return of_rows(rows)
+        count = problem.witness.shape[-2]
+        witness = pick(problem.witness, index, jnp.minimum(row, count - 1))
+        return of_rows(rows.replace(witness=witness), at < count)
 
     if tile >= problem.n:
         return condense(rows_from(0))
@@ -112,17 +123,19 @@ def redo(
     """
     batch, (chunk, tile) = flagged.shape, _sizes(problem)
     problems, ranges = flagged.size, _kernels.sorted_rows(problem)
-    queue = jnp.flatnonzero(flagged, size=-(-problems // chunk) * chunk, fill_value=problems)
+    queue, ends = _kernels.sort_by_group((~flagged).reshape(-1).astype(jnp.int32), 2)
 
-    def mend(turn: Array, results: Any) -> Any:
-        places = lax.dynamic_slice_in_dim(queue, turn * chunk, chunk)
-        index = jnp.unravel_index(jnp.where(places < problems, places, places[0]), batch)
+    def mend(state: tuple[Array, Any]) -> tuple[Array, Any]:
+        done, results = state
+        # The last chunk fills its spare places with the last problem again.
+        places = queue[jnp.minimum(done + jnp.arange(chunk), ends[0] - 1)]
+        index = jnp.unravel_index(places, batch) if len(batch) != 1 else (places,)
         found = finish(_summarise_chunk(problem, index, ranges, tile), index)
 
         def update(old: Array, new: Array) -> Array:
             flat = old.reshape(problems, *old.shape[len(batch) :])
-            return flat.at[places].set(new, mode="drop").reshape(old.shape)
+            return flat.at[places].set(new, mode="promise_in_bounds").reshape(old.shape)
 
-        return jax.tree.map(update, results, found)
+        return done + chunk, jax.tree.map(update, results, found)
 
-    return lax.fori_loop(0, -(-flagged.sum() // chunk), mend, results)
+    return lax.while_loop(lambda state: state[0] < ends[0], mend, (jnp.int32(0), results))[1]

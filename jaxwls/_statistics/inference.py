@@ -8,7 +8,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from .._algebra import divide, finite, matmul, only, root, sum_last
+from .._algebra import divide, finite, matmul, only, root, short_sum
 from .._problem import wide
 from . import student
 from .estimates import Opened
@@ -28,13 +28,13 @@ def _variance(fit: Opened, Z: Array) -> Array:
     """The variance of x'β̂ for each row x'F of Z."""
     meat = fit.meat
     if meat is None:
-        return sum_last(Z**2)[..., None] * fit.dispersion[..., None, :]
+        return short_sum(Z**2)[..., None] * fit.dispersion[..., None, :]
     Z = Z[..., None, :, :]
-    return sum_last(matmul(Z, meat) * Z).mT
+    return short_sum(matmul(Z, meat) * Z).mT
 
 
 def _identified(fit: Opened) -> Array:
-    return (sum_last(abs(fit.columns(kept=False))) == 0)[..., None] & _has_covariance(fit)
+    return (short_sum(abs(fit.columns(kept=False))) == 0)[..., None] & _has_covariance(fit)
 
 
 def _stderr(fit: Opened) -> Array:

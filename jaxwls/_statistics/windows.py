@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from .. import _kernels
-from .._algebra import finite, only
+from .._algebra import only
 from .._problem import Problem, wide
 from .._solver import summary
 from .._solver.frozen import with_solution
@@ -171,9 +171,7 @@ def fit_windows(
             X=stacked(X, raw.X),
             y=stacked(y, raw.y),
             w=stacked(w, raw.w),
-            witness=stacked(
-                runs.summary.witness, summary.even_rows(finite(lax.stop_gradient(raw.X)))
-            ),
+            witness=runs.summary.witness,
             moments=runs.moments * fading[..., None],
         )
         totals = digest.merge_totals(digest.fade_totals(runs.totals, log_fading), totals)

@@ -4,10 +4,12 @@ Numba optimises a callee again inside each of its callers. A `routine` is compil
 and every kernel shares its machine code.
 """
 
+import contextlib
 import functools
+import gc
 import hashlib
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,18 @@ def _version() -> str:
     return hashlib.sha256(b"".join(f.read_bytes() for f in sources)).hexdigest()[:12]
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A sixth of a compile would go to searching JAX's many objects for garbage."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 @functools.cache
 def compiled(function: Callable[..., Any]) -> Any:
     """`function` as a C function with the types of its annotations."""
@@ -42,10 +56,11 @@ def compiled(function: Callable[..., Any]) -> Any:
     # Numba's disk cache watches a function's own file only, but also goes by its name.
     function.__qualname__ = f"{function.__name__}_{_version()}"
     build = functools.partial(numba.cfunc, result(*args), _nrt=False, error_model="numpy")
-    try:
-        return build(cache=True)(function)
-    except RuntimeError:  # no folder is writable
-        return build()(function)
+    with _collector_paused():
+        try:
+            return build(cache=True)(function)
+        except RuntimeError:  # no folder is writable
+            return build()(function)
 
 
 def routine(function: Callable[..., int]) -> Any:

@@ -11,7 +11,7 @@ from jax import Array
 
 from ..._problem import INVALID_INPUT, OK, RANK_DEFICIENT, UNSETTLED, Problem, Solution
 from ..limits import SMALLEST_MOMENT, limits
-from .operands import EXTRA, Data, cycles_per_row, open_data, operands, rows_of
+from .operands import EXTRA, Data, cycles_per_row, launch_on, open_data, rows_of
 from .simd import (
     LANES,
     Lanes,
@@ -41,9 +41,9 @@ from .tiles import (
     scratch_size,
     set_transform,
 )
-from .xla import Buffer, entry, launch, operand, result
+from .xla import Buffer, entry, operand, result
 
-TRUST, WHITEN, CANCELLATION, DRIFT, OVERFLOW = range(5)
+TRUST, WHITEN, REFINE, CANCELLATION, DRIFT, OVERFLOW = range(6)  # the fields of `Limits`
 
 
 class Bundle(NamedTuple):
@@ -190,7 +190,7 @@ def _solve_bundle(
 
     finite = size * 0.0 == 0.0
     trusted = finite & (inflation < limit[TRUST]) & (tiny == 0.0) & (bad_ridge == 0.0)
-    whiten = rough = inflation > limit[WHITEN]
+    whiten, rough = inflation > limit[WHITEN], inflation > limit[REFINE]
     for j in range(k):
         scale, norm = B.squares[j], zero
         for i in range(P):
@@ -220,7 +220,7 @@ def _scatter(out: Buffer, source: Pointer, status: Lanes, first: int, count: int
 
 
 def solve_stack(frame: int, begin: int, end: int) -> None:
-    data = open_data(frame)
+    data = open_data(frame, result(frame, 0))
     P, k = data.L.columns, data.L.k
     ridge, limit = operand(frame, EXTRA), as_doubles(operand(frame, EXTRA + 1).array[0])
     memory = allocate(scratch_size(data.L) + LANES * (3 * P * (P + k) + 2 * (P + k) + 1))
@@ -258,13 +258,14 @@ def fast_pass(problem: Problem, sorted_rows: tuple[Array, Array] | None, full: b
     ridge = None if problem.ridge is None else problem.penalty()
     extras = [((P, P), np.float64), ((P,), np.bool_), ((k,), np.float64), ((), np.float64)]
     rows = problem.n // problem.num_groups
-    coef, status, *rest = launch(
+    coef, status, *rest = launch_on(
+        problem,
         solve_stack,
-        batch,
-        [*operands(problem, sorted_rows), ridge, limit],
         [((P, k), np.float64), ((), np.int8), *(e if full else None for e in extras)],
+        ridge,
+        limit,
+        sorted_rows=sorted_rows,
         cycles=100 + (rows + P) * cycles_per_row(P, k),
-        bundle=LANES if np.prod(batch) >= 8 * LANES else 1,
-        options=[problem.ones],
+        bundle=LANES if np.prod(batch) >= 8 * LANES else min(LANES, max(1, P // 16)),
     )
     return Solution(coef, status, *rest)

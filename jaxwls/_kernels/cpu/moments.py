@@ -1,13 +1,15 @@
 """Moments alone, for problems so few or so large that their rows are split over the threads."""
 
+import functools
 import math
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ..._problem import Moments, Problem
-from .operands import EXTRA, FLAGS, cycles_per_row, open_data, operands, part_of, rows_of
+from .operands import EXTRA, FLAGS, cycles_per_row, launch_on, open_data, part_of, rows_of
 from .simd import allocate, as_doubles, release
 from .tiles import (
     PLAIN,
@@ -20,11 +22,11 @@ from .tiles import (
     scratch_size,
     set_transform,
 )
-from .xla import PARTS, entry, launch, operand, result, settings, split_count
+from .xla import PARTS, entry, operand, result, settings, split_count
 
 
 def add_moments(frame: int, begin: int, end: int) -> None:
-    data, chosen = open_data(frame), settings(frame)
+    data, chosen = open_data(frame, result(frame, 0)), settings(frame)
     mode, chunk, chunks = chosen[FLAGS], chosen[FLAGS + 1], chosen[FLAGS + 2]
     parts, P, k = chosen[PARTS], data.L.columns, data.L.k
     L = layout(data.L.ones, data.L.p, chunk)
@@ -37,7 +39,7 @@ def add_moments(frame: int, begin: int, end: int) -> None:
         problem, part, band = unit // parts, unit % parts, 0
         split, first = problem * (parts // chunks) + part // chunks, part % chunks * chunk
         target = min(first, k - chunk)  # the last chunk overlaps its neighbour
-        rows = part_of(rows_of(data, problem), part // chunks, parts // chunks, target)
+        rows = part_of(rows_of(data, problem), part // chunks, parts // chunks, target, True)
         if mode != PLAIN:
             basis = as_doubles(entry(bases, data.batch, problem)[0])
             coef = as_doubles(entry(coefs, data.batch, problem)[0])
@@ -61,17 +63,21 @@ def _sums(problem: Problem, sorted_rows: Any, mode: int, *states: Array | None) 
     chunks = -(-k // max(256, 8 * P))
     chunk = -(-k // chunks)
     cycles = problem.n // problem.num_groups * cycles_per_row(P, k)
-    splits = min(split_count(math.prod(batch) * chunks, cycles // chunks), max(1, problem.n // P))
-    parts = launch(
+    splits = min(
+        split_count(math.prod(batch) * chunks, cycles // chunks), max(1, problem.n // (4 * P)), 32
+    )
+    parts = launch_on(
+        problem,
         add_moments,
-        batch,
-        [*operands(problem, sorted_rows), *states],
         [((splits, *tail), np.float64) for tail in ((P, P), (P, k), (k,), ())],
+        *states,
+        sorted_rows=sorted_rows,
+        flags=[mode, chunk, chunks],
         cycles=cycles,
         parts=splits * chunks,
-        options=[problem.ones, mode, chunk, chunks],
     )
-    return Moments(*(a.sum(len(batch)) for a in parts))
+    # XLA adds whole arrays much faster than it sums over an axis that is not the last.
+    return Moments(*(functools.reduce(jnp.add, jnp.unstack(a, axis=len(batch))) for a in parts))
 
 
 def moments(problem: Problem, sorted_rows: Any, coef: Array | None, basis: Array | None) -> Moments:

@@ -1,6 +1,7 @@
 """How a `Problem` crosses into a kernel, on both sides of the call."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +10,10 @@ from jax import Array
 from ..._problem import Problem
 from .simd import as_ints, inlined, jitable, skip
 from .tiles import Layout, Rows, layout
-from .xla import OPTIONS, Buffer, entry, operand, position, result, settings
+from .xla import OPTIONS, Buffer, entry, launch, operand, position, settings
 
-EXTRA = 8  # position of the first operand that is a kernel's own
-FLAGS = OPTIONS + 1  # position of the first setting that is a kernel's own
+EXTRA = 9  # position of the first operand that is a kernel's own
+FLAGS = OPTIONS + 3  # position of the first setting that is a kernel's own
 
 
 def _readable(array: Array | None) -> Array | None:
@@ -22,14 +23,30 @@ def _readable(array: Array | None) -> Array | None:
     return array.astype(jnp.float32 if array.dtype.itemsize < 4 else jnp.float64)
 
 
-def operands(problem: Problem, sorted_rows: tuple[Array, Array] | None = None) -> list:
-    """A borrowed array goes as its memory, with an empty array to tell its shape."""
-    memory, arrays = problem.memory or {}, {"X": problem.X, "y": problem.y, "w": problem.w}
-    data = [
-        np.zeros((*np.shape(a), 0)) if name in memory else _readable(a)
-        for name, a in arrays.items()
-    ]
-    return [*data, *map(memory.get, arrays), *(sorted_rows or (None, None))]
+def launch_on(
+    problem: Problem,
+    task: Callable[[int, int, int], None],
+    results: list,
+    *extras: Any,
+    sorted_rows: tuple[Array, Array] | None = None,
+    batch: tuple[int, ...] | None = None,
+    flags: Sequence[int] = (),
+    **schedule: int,
+) -> list:
+    """`launch` a task that starts with `open_data`. Its own `extras` and `flags` come after."""
+    arrays: dict[str, Any] = {"X": problem.X, "y": problem.y, "w": problem.w}
+    flat, transposed, live = {}, set(), None
+    for name, source in (problem.sources or {}).items():
+        if not source.transposed:  # an empty array tells its shape
+            arrays[name], flat[name] = np.zeros((*arrays[name].shape, 0)), source.array
+        elif name == "X" or problem.k > 1:
+            arrays[name], live = source.array, source.live
+            transposed.add(name)
+    data = [*map(_readable, [*arrays.values(), *map(flat.get, arrays), live])]
+    operands = [*data, *(sorted_rows or (None, None)), *extras]
+    options = [problem.ones, "X" in transposed, "y" in transposed, *flags]
+    batch = problem.batch if batch is None else batch
+    return launch(task, batch, operands, results, options=options, **schedule)
 
 
 def cycles_per_row(P: int, k: int) -> int:
@@ -41,9 +58,12 @@ class Data(NamedTuple):
     X: Buffer
     y: Buffer
     w: Buffer
+    live: Buffer
     order: Buffer  # row numbers, sorted by group
     bounds: Buffer  # where each group begins and ends among them
     n: int
+    X_columns: int
+    y_columns: int
     L: Layout
 
 
@@ -58,11 +78,20 @@ def _array(frame: int, place: int, axes: int) -> Buffer:
 
 
 @jitable
-def open_data(frame: int) -> Data:
-    X, y = _array(frame, 0, 2), _array(frame, 1, 2)
-    L = layout(settings(frame)[OPTIONS], X.dims[X.rank + 1], y.dims[y.rank + 1])
-    w, order, bounds = _array(frame, 2, 1), operand(frame, 6), operand(frame, 7)
-    return Data(result(frame, 0), X, y, w, order, bounds, X.dims[X.rank], L)
+def open_data(frame: int, batch: Buffer) -> Data:
+    """`batch` is any result that has the whole batch's shape."""
+    X, y, w, options = (
+        _array(frame, 0, 2),
+        _array(frame, 1, 2),
+        _array(frame, 2, 1),
+        settings(frame) + OPTIONS,
+    )
+    flip_X, flip_y = options[1], options[2]
+    n, p, k = X.dims[X.rank + flip_X], X.dims[X.rank + 1 - flip_X], y.dims[y.rank + 1 - flip_y]
+    live, order, bounds = operand(frame, 6), operand(frame, 7), operand(frame, 8)
+    return Data(
+        batch, X, y, w, live, order, bounds, n, n * flip_X, n * flip_y, layout(options[0], p, k)
+    )
 
 
 @inlined
@@ -72,18 +101,19 @@ def rows_of(data: Data, problem: int) -> Rows:
         order = data.order.array[0] + 4 * data.n * position(data.order, batch, problem)
         bounds = as_ints(data.bounds.array[0] + 8 * position(data.bounds, batch, problem))
         begin, end = bounds[0] + 0, bounds[1] + 0
-    X, y, w = (
-        entry(data.X, batch, problem),
-        entry(data.y, batch, problem),
-        entry(data.w, batch, problem),
-    )
-    return Rows(X, y, data.L.k, w, order, begin, end)
+    X, y = entry(data.X, batch, problem), entry(data.y, batch, problem)
+    live, w = entry(data.live, batch, problem), entry(data.w, batch, problem)
+    return Rows(X, y, data.L.k, data.X_columns, data.y_columns, live, w, order, begin, end)
 
 
 @inlined
-def part_of(rows: Rows, part: int, parts: int, target: int) -> Rows:
+def part_of(rows: Rows, part: int, parts: int, target: int, weighted: bool) -> Rows:
     """One of `parts` ranges of the rows, with the targets from `target` on."""
     size = (rows.end - rows.begin + parts - 1) // parts
     begin = min(rows.begin + part * size, rows.end)
-    y = skip(rows.y, target)
-    return Rows(rows.X, y, rows.y_stride, rows.w, rows.order, begin, min(begin + size, rows.end))
+    y, end = skip(rows.y, target * max(rows.y_columns, 1)), min(begin + size, rows.end)
+    live = skip(rows.live, target if rows.y_columns and rows.live[0] else 0)
+    w = rows.w if weighted else (0, 0)
+    return Rows(
+        rows.X, y, rows.y_stride, rows.X_columns, rows.y_columns, live, w, rows.order, begin, end
+    )

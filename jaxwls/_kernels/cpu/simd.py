@@ -194,6 +194,21 @@ def store(b: Any, pointer: Any, value: Any) -> None:
 
 
 @instruction(types.void)
+def transpose(b: Any, block: Any) -> None:
+    """Transpose the square of `LANES` registers at `block`."""
+    places = [b.gep(block, [INT(i)]) for i in range(LANES)]
+    rows, half = [b.load(place) for place in places], LANES // 2
+    weaves = [[start + i // 2 + i % 2 * LANES for i in range(LANES)] for start in (0, half)]
+    for _ in range(LANES.bit_length() - 1):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [
+            b.shuffle_vector(x, y, ir.VectorType(INT32, LANES)(w)) for x, y in pairs for w in weaves
+        ]
+    for row, place in zip(rows, places, strict=True):
+        b.store(row, place)
+
+
+@instruction(types.void)
 def store_sequence(b: Any, pointer: Any, start: Any) -> None:
     values = b.add(spread(b, start), _INDICES)
     b.store(values, b.bitcast(pointer, values.type.as_pointer()), align=8)
@@ -281,6 +296,11 @@ def _address(b: Any, array: Any, index: Any) -> Any:
     for code, width in ((F32, 4), (F64, 8)):
         size = b.select(b.icmp_signed("==", dtype, INT(code)), INT(width), size)
     return b.add(address, b.mul(index, size))
+
+
+@instruction(types.UniTuple(types.int64, 2))
+def as_array(b: Any, pointer: Any) -> Any:
+    return cgutils.pack_array(b, [b.ptrtoint(pointer, INT), INT(F64)])
 
 
 @instruction(types.UniTuple(types.int64, 2))

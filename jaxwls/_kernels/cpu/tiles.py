@@ -14,7 +14,9 @@ from .simd import (
     Lanes,
     Pointer,
     as_ints,
+    as_vectors,
     as_words,
+    bits,
     count_set,
     inlined,
     jitable,
@@ -30,6 +32,7 @@ from .simd import (
     store,
     store_sequence,
     total,
+    transpose,
     where,
 )
 
@@ -54,7 +57,10 @@ class Layout(NamedTuple):
 class Rows(NamedTuple):
     X: Array
     y: Array
-    y_stride: int
+    y_stride: int  # between rows
+    X_columns: int  # between columns if it lies transposed, else 0
+    y_columns: int
+    live: Array  # which columns of a transposed array to read; address 0 for all
     w: Array  # address 0 for unit weights
     order: int  # address of int32 row numbers, or 0 for the rows as they lie
     begin: int
@@ -84,14 +90,14 @@ def layout(ones: int, p: int, k: int) -> Layout:
 
 @jitable
 def scratch_size(L: Layout) -> int:
-    return 3 * L.height + (2 * L.height + 3 + L.columns + L.width) * L.stride + 3 * LANES
+    return 3 * L.height + (2 * L.height + 3 + L.columns + L.width) * L.stride + (LANES + 3) * LANES
 
 
 @jitable
 def carve(memory: Pointer, L: Layout) -> Scratch:
     tile = memory + 3 * L.height
     spare = tile + ((L.height + 1) * L.stride + LANES)
-    transform = spare + ((L.height + 1) * L.stride + LANES)
+    transform = spare + ((L.height + 1) * L.stride + LANES * LANES)
     moments = transform + L.columns * L.stride
     squares = moments + L.width * L.stride
     return Scratch(memory, tile, spare, transform, moments, squares, squares + (L.stride + LANES))
@@ -119,6 +125,29 @@ def column(source: Array, step: int, rows: Rows, at: int, count: int, spare: Poi
 
 
 @routine
+def _copy_transposed(
+    source: Array, step: int, live: Array, shape: tuple[int, int], S: Scratch, at: tuple[int, int]
+) -> int:
+    """Like `_copy`, for all columns of an array that has them `step` apart."""
+    (rows, columns), (offset, stride), block = shape, at, as_vectors(S.spare)
+    for j in range(0, columns, LANES):
+        wanted = leading(columns - j) if live[0] == 0 else read(live, j, columns - j) > 0.0
+        for i in range(0, rows, LANES):
+            for c in range(LANES):
+                index = (j + c) * step + i
+                prefetch(source, index + (rows if rows < step else 32 * step))
+                block[c] = read(source, index, rows - i if bits(wanted) >> c & 1 else 0)
+            transpose(block)
+            for r in range(LANES):
+                root = splat(S.vectors[i + r])
+                store(
+                    S.tile + (offset + (i + r) * stride + j),
+                    where(root == 0.0, 0.0, block[r] * root),
+                )
+    return 0
+
+
+@routine
 def fill(rows: Rows, at: int, count: int, L: Layout, S: Scratch) -> int:
     """Put √w·[1, x, y] for `count` rows in the tile, zeros where w = 0; count the others.
 
@@ -139,13 +168,19 @@ def fill(rows: Rows, at: int, count: int, L: Layout, S: Scratch) -> int:
     for i in range(count if rows.order else 0):
         ids[i] = as_ints(rows.order)[at + i]
     ahead = 0 if rows.order else max(L.height * L.p, 1024)
-    for j in range(0, L.p, LANES):
+    if rows.X_columns:
+        shape, place = (count, L.p), (L.ones, L.stride)
+        _copy_transposed(skip(rows.X, at), rows.X_columns, rows.live, shape, S, place)
+    for j in range(0, 0 if rows.X_columns else L.p, LANES):
         T, X = (S.tile + (L.ones + j), L.stride, count, ahead), skip(rows.X, j)
         if X[1] == F32:  # a copy of the loop that knows its dtype
             _copy((X[0], F32), L.p, L.p - j, ids, roots, T)
         else:
             _copy(X, L.p, L.p - j, ids, roots, T)
-    for j in range(0, L.k if L.k > 1 else 0, LANES):
+    if rows.y_columns:
+        shape, place = (count, L.k), (L.columns, L.stride)
+        _copy_transposed(skip(rows.y, at), rows.y_columns, rows.live, shape, S, place)
+    for j in range(0, L.k if L.k > 1 and not rows.y_columns else 0, LANES):
         T = (S.tile + (L.columns + j), L.stride, count, 0)
         _copy(skip(rows.y, j), rows.y_stride, L.k - j, ids, roots, T)
     for i in range(count if L.k == 1 else 0):

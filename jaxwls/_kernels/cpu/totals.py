@@ -4,7 +4,7 @@ import numpy as np
 from jax import Array
 
 from ..._problem import Problem, Totals
-from .operands import FLAGS, open_data, operands, rows_of
+from .operands import FLAGS, launch_on, open_data, rows_of
 from .simd import (
     LANES,
     Lanes,
@@ -26,7 +26,7 @@ from .simd import (
     where,
 )
 from .tiles import Rows, column
-from .xla import launch, settings
+from .xla import result, settings
 
 
 @inlined
@@ -49,7 +49,7 @@ def _level(rows: Rows, p: int, j: int) -> float:
 
 
 def add_totals(frame: int, begin: int, end: int) -> None:
-    data, spare = open_data(frame), allocate(LANES)
+    data, spare = open_data(frame, result(frame, 0)), allocate(LANES)
     k, levels = data.L.k, settings(frame)[FLAGS]
     for problem in range(begin, end):
         rows = rows_of(data, problem)
@@ -83,13 +83,13 @@ def add_totals(frame: int, begin: int, end: int) -> None:
 
 def totals(problem: Problem, sorted_rows: tuple[Array, Array] | None) -> Totals:
     k, levels = problem.k, 0 if problem.intercept else problem.P
-    (out,) = launch(
+    (out,) = launch_on(
+        problem,
         add_totals,
-        problem.batch,
-        operands(problem, sorted_rows),
         [((3 + 2 * k + levels,), np.float64)],
+        sorted_rows=sorted_rows,
+        flags=[levels],
         cycles=200 + 2 * k * problem.n // problem.num_groups,
-        options=[problem.ones, levels],
     )
     sums = out[..., 0], out[..., 1], out[..., 2]
     return Totals(*sums, out[..., 3 : 3 + k], out[..., 3 + k : 3 + 2 * k], out[..., 3 + 2 * k :])

@@ -261,15 +261,16 @@ def launch(
     task: Callable[[int, int, int], None],
     batch: tuple[int, ...],
     operands: Sequence[jax.Array | None],
-    results: Sequence[tuple[tuple[int, ...], Any] | None],
+    results: Sequence[tuple | None],
     *,
     cycles: int,
     parts: int = 1,
     bundle: int = 1,
     options: Sequence[int] = (),
 ) -> list[Any]:
-    """Run `task` over a batch. `results` gives each result's shape per problem, and its dtype.
+    """Run `task` over a batch. Each of `results` is (shape per problem, dtype[, batch shape]).
 
+    The first result's batch counts the problems.
     `cycles` is the rough cost of a problem. A thread takes a multiple of `bundle` units at a
     time. An operand or result that is None appears to the task as empty.
     """
@@ -279,10 +280,10 @@ def launch(
     ones = (1,) * len(batch)
     chosen = np.array([slot, parts, grain, *options], np.int64).reshape(*ones, -1)
     nothing = np.zeros((*ones, 0), np.float32)
-    shapes = [r or ((0,), np.float32) for r in results]
+    specs = [(*(r or ((0,), np.float32)), batch)[:3] for r in results]
     outputs = jax.ffi.ffi_call(
         "jaxwls",
-        [jax.ShapeDtypeStruct((*batch, *shape), dtype) for shape, dtype in shapes],
+        [jax.ShapeDtypeStruct((*leading, *shape), dtype) for shape, dtype, leading in specs],
         vmap_method="expand_dims",
     )(chosen, *(nothing if a is None else a for a in operands))
     return [a if r else None for a, r in zip(outputs, results, strict=True)]
