@@ -137,6 +137,13 @@ class Problem:
         return jnp.pad(ridge, [(0, 0)] * (ridge.ndim - 1) + [(int(self.intercept), 0)])
 
 
+def readable(array: Array | None) -> Array | None:
+    """Kernels read the four common float types as they are; the rest is widened exactly."""
+    if array is None or array.dtype in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64):
+        return array
+    return array.astype(jnp.float32 if array.dtype.itemsize < 4 else jnp.float64)
+
+
 def wide(array: Array) -> Array:
     return array.astype(jnp.float64)
 

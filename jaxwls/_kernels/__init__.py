@@ -63,26 +63,28 @@ def _is_fused_on_cpu(problem: Problem) -> bool:
     return cpu.split_count(math.prod(problem.batch), problem.n * (problem.P + problem.k)) < 4
 
 
-def _estimate(problem: Problem, with_basis: bool) -> normal.Estimate:
+def _first_pass(problem: Problem, basis: bool, full: bool) -> Solution:
     if _backend.target.value == "cuda":
         from . import cuda
 
-        return cuda.estimate(problem, with_basis)
-    return normal.estimate(problem, moments(problem))
+        if cuda.applies(problem):
+            return cuda.first_pass(problem, basis, full)
+    return normal.first_pass(problem, moments(problem), full)
 
 
 def fast_pass(problem: Problem, full: bool) -> Solution:
     """Solve by the normal equations. The status tells what is left to `refine` and beyond."""
     if _is_fused_on_cpu(problem):
         return _cpu_for(problem).fast_pass(problem, sorted_rows(problem), full)
-    return normal.judge(problem, _estimate(problem, full or not problem.single), full)
+    return _first_pass(problem, full or not problem.single, full)
 
 
 def refine(problem: Problem, solution: Solution, full: bool) -> Solution:
+    """Finish the problems that are ROUGH or SKEWED. The fused CPU kernel leaves none."""
     if _is_fused_on_cpu(problem):
         return solution
     if solution.basis is None:
-        solution = normal.judge(problem, _estimate(problem, True), full)
+        solution = _first_pass(problem, True, full)
     return normal.refine(problem, solution, functools.partial(moments, problem))
 
 

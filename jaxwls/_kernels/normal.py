@@ -27,19 +27,6 @@ from .limits import SMALLEST_MOMENT, limits
 UNROLLED_COLUMNS = 5
 
 
-class Estimate(NamedTuple):
-    """A first solution, with what is needed to judge it. `limits.py` defines the terms."""
-
-    coef: Array
-    basis: Array | None
-    diagonal: Array  # of X'WX + Λ
-    squares: Array  # y'Wy
-    rss: Array
-    nobs: Array
-    inflation: Array
-    variance: Array  # trace((X'WX + Λ)⁻¹)
-
-
 def inverse_factor(G: Array) -> Array:
     """Upper triangular F with FF' = G⁻¹; NaN if G is not positive definite."""
     P = G.shape[-1]
@@ -69,50 +56,35 @@ def _step(basis: Array, slope: Array, coef: Array, squares: Array, ridge: Array)
     return coef + step, rss
 
 
-def estimate(problem: Problem, moments: Moments) -> Estimate:
-    ridge = problem.penalty()
+def first_pass(problem: Problem, moments: Moments, full: bool) -> Solution:
+    """Solve, and judge the result by the `limits` of a solution that is `full` or not."""
+    limit, ridge = limits(problem, full), problem.penalty()
     G = moments.gram + ridge[..., None] * jnp.eye(problem.P)
     diagonal = jnp.diagonal(G, axis1=-2, axis2=-1)
     basis = inverse_factor(_with_unit_diagonal(G, diagonal == 0))
-    variances = jnp.where(diagonal == 0, 0, (basis**2).sum(-1))
     slope = matmul(basis.mT, moments.cross)
     coef, rss = _step(basis, slope, jnp.zeros(()), moments.squares, ridge)
-    sums = (variances * diagonal).sum(-1), variances.sum(-1)
-    return Estimate(coef, basis, diagonal, moments.squares, rss, moments.nobs, *sums)
 
-
-def judge(problem: Problem, first: Estimate, full: bool) -> Solution:
-    limit, diagonal, ridge = limits(problem, full), first.diagonal, problem.penalty()
-    scale = first.squares + short_sum(first.coef**2 * diagonal[..., None], -2)
-    drift = (first.inflation * first.variance)[..., None] * scale * limit.drift
-    rough = ~(first.rss >= scale * limit.cancellation) | (drift > short_sum(first.coef**2, -2))
+    variances = jnp.where(diagonal == 0, 0, short_sum(basis**2))
+    inflation = short_sum(variances * diagonal)
+    scale = moments.squares + short_sum(coef**2 * diagonal[..., None], -2)
+    drift = (inflation * short_sum(variances))[..., None] * scale * limit.drift
+    rough = ~(rss >= scale * limit.cancellation) | (drift > short_sum(coef**2, -2))
     tiny = ((diagonal > 0) & (diagonal < SMALLEST_MOMENT)).any(-1)
-    squares = 0 if problem.separate else first.squares.sum(-1)
-    verdicts = {
-        "bad ridge": (~((ridge >= 0) & jnp.isfinite(ridge)).all(-1), INVALID_INPUT),
-        "not finite": (
-            ~jnp.isfinite(diagonal.sum(-1) + squares),
-            UNSETTLED if limit.overflow else INVALID_INPUT,
-        ),
-        "untrusted": (tiny | ~(first.inflation < limit.trust), UNSETTLED),
-        "skewed": (first.inflation > limit.whiten, SKEWED),
-        "rough": (rough.any(-1) | (first.inflation > limit.refine), ROUGH),
-    }
+    size = short_sum(diagonal) + (0 if problem.separate else short_sum(moments.squares))
+
     status = jnp.broadcast_to(_settled(diagonal != 0), problem.batch)
-    for applies, verdict in reversed(verdicts.values()):
-        status = jnp.where(applies, verdict, status)
+    status = jnp.where(rough.any(-1) | (inflation > limit.refine), ROUGH, status)
+    status = jnp.where(inflation > limit.whiten, SKEWED, status)
+    status = jnp.where(tiny | ~(inflation < limit.trust), UNSETTLED, status)
+    status = jnp.where(jnp.isfinite(size), status, UNSETTLED if limit.overflow else INVALID_INPUT)
+    status = jnp.where(((ridge >= 0) & jnp.isfinite(ridge)).all(-1), status, INVALID_INPUT)
+
     usable = (status != INVALID_INPUT) & (status != UNSETTLED)
-
-    def output(values: Array) -> Array:
-        return only(usable, values)
-
-    if first.basis is None:
-        return Solution(output(first.coef), status)
+    found = coef, basis, jnp.maximum(rss, 0), moments.nobs
+    coef, basis, rss, nobs = (only(usable, a) for a in found)
     kept = jnp.broadcast_to(diagonal != 0, (*status.shape, problem.P))
-    rss = jnp.maximum(first.rss, 0)
-    return Solution(
-        output(first.coef), status, output(first.basis), kept, output(rss), output(first.nobs)
-    )
+    return Solution(coef, status, basis, kept, rss, nobs)
 
 
 def _settled(kept: Array) -> Array:

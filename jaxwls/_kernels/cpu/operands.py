@@ -7,20 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..._problem import Problem
+from ..._problem import Problem, readable
 from .simd import as_ints, inlined, jitable, skip
 from .tiles import Layout, Rows, layout
 from .xla import OPTIONS, Buffer, entry, launch, operand, position, settings
 
 EXTRA = 9  # position of the first operand that is a kernel's own
 FLAGS = OPTIONS + 3  # position of the first setting that is a kernel's own
-
-
-def _readable(array: Array | None) -> Array | None:
-    """Kernels read the four common float types as they are; the rest is widened exactly."""
-    if array is None or array.dtype in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64):
-        return array
-    return array.astype(jnp.float32 if array.dtype.itemsize < 4 else jnp.float64)
 
 
 def launch_on(
@@ -42,7 +35,7 @@ def launch_on(
         elif name == "X" or problem.k > 1:
             arrays[name], live = source.array, source.live
             transposed.add(name)
-    data = [*map(_readable, [*arrays.values(), *map(flat.get, arrays), live])]
+    data = [*map(readable, [*arrays.values(), *map(flat.get, arrays), live])]
     operands = [*data, *(sorted_rows or (None, None)), *extras]
     options = [problem.ones, "X" in transposed, "y" in transposed, *flags]
     batch = problem.batch if batch is None else batch
