@@ -65,7 +65,7 @@ def clean_rows(problem: Problem) -> tuple[Array, Array, Array]:
 
 
 def each_problem(fun: Callable[..., Any], rank: int, *args: Any) -> Any:
-    """Map `fun` over the first `rank` axes of every leaf. An axis of size 1 is shared, not copied."""
+    """Map `fun` over the first `rank` axes of every leaf. An axis of size 1 is shared."""
     if rank == 0:
         return fun(*args)
     (size,) = jnp.broadcast_shapes(*(a.shape[:1] for a in jax.tree.leaves(args)))

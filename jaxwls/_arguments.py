@@ -51,10 +51,10 @@ def penalty(ridge: Any) -> Any:
     return float(ridge) or None if type(ridge) in (int, float) else accept(ridge=ridge)[0]
 
 
-def labels(name: str, value: Any, X: Any) -> Any:
-    """Ids for the rows of X, without turning integers into floats."""
+def labels(name: str, value: Any, **rows: Any) -> Any:
+    """Ids for the rows of `rows`, without turning integers into floats."""
     if frames.is_frame(value):
-        frames.check_indexes({"X": X, name: value})
+        frames.check_indexes(rows | {name: value})
         return frames.labels(name, value)
     return np.asarray(value) if isinstance(value, list | tuple | range) else value
 

@@ -15,15 +15,15 @@ from ._problem import Problem, Solution
 from ._result import Fit
 from ._solver.frozen import with_solution
 from ._statistics import influence, windows
-from ._statistics.estimates import Estimates, estimate, output_for, parameters
+from ._statistics.estimates import Estimates, estimate, output_for
 from ._statistics.influence import Diagnostics
 from ._statistics.sandwich import HETEROSKEDASTIC, Cluster, NeweyWest
 
 
-def _covariance(cov: Any, X: Any) -> tuple[Any, Any]:
+def _covariance(cov: Any, rows: dict[str, Any]) -> tuple[Any, Any]:
     """`cov` as a hashable option, and a cluster's ids."""
     if isinstance(cov, Cluster):
-        ids = _arguments.labels("the cluster ids", cov.ids, X)
+        ids = _arguments.labels("the cluster ids", cov.ids, **rows)
         if isinstance(ids, np.ndarray):
             if ids.dtype.kind == "f" and np.isnan(ids).any():
                 raise ValueError("the cluster ids hold NaN; give every row a label")
@@ -64,13 +64,13 @@ def _fit(given: Data, ids: Array | None, *, form: Form, cov: Any) -> tuple:
     return estimates, _bad_values.any_invalid(estimates.status)
 
 
-def _checked_fit(X: Any, given: Data, form: Form, cov: Any, check: bool) -> Fit:
-    cov, ids = _covariance(cov, X)
+def _checked_fit(rows: dict[str, Any], given: Data, form: Form, cov: Any, check: bool) -> Fit:
+    cov, ids = _covariance(cov, rows)
     estimates, failed = _fit(
         given if ids is not None else _arguments.borrowing(given), ids, form=form, cov=cov
     )
     _bad_values.check(check, failed, given, form)
-    return Fit(estimates, frames.column_names(X))
+    return Fit(estimates, frames.column_names(rows["X"]))
 
 
 def fit(
@@ -95,7 +95,7 @@ def fit(
     (array([0.5, 1.6]), array([1.768, 0.791]))
     """
     given, form = _arguments.data(X, y, w, ridge), _arguments.form(intercept, multi_target)
-    return _checked_fit(X, given, form, cov, check)
+    return _checked_fit({"X": X, "y": y, "w": w}, given, form, cov, check)
 
 
 def _count_groups(groups: Any, w: Any) -> int:
@@ -130,7 +130,8 @@ def grouped(
     array([[ 3.],
            [15.]])
     """
-    groups = _arguments.labels("groups", groups, X)
+    rows = {"X": X, "y": y, "w": w}
+    groups = _arguments.labels("groups", groups, **rows)
     if groups is None or (isinstance(groups, np.ndarray) and groups.dtype.kind not in "biu"):
         raise TypeError(
             "groups must be integers from 0; numpy.unique(labels, return_inverse=True) makes them"
@@ -143,7 +144,7 @@ def grouped(
         given = given._replace(
             groups=groups.clip(None, count).astype(np.int64).clip(-1).astype(np.int32)
         )
-    return _checked_fit(X, given, _arguments.form(intercept, multi_target, count), cov, check)
+    return _checked_fit(rows, given, _arguments.form(intercept, multi_target, count), cov, check)
 
 
 @entry_point
@@ -197,7 +198,7 @@ def rolling(
 def _diagnostics(given: Data, *, form: Form) -> tuple:
     def finish(problem: Problem, solution: Solution) -> tuple:
         output = output_for(problem, solution, form.multi_target)
-        found = influence.diagnose(problem, solution, parameters(problem, solution))
+        found = influence.diagnose(problem, solution)
         rounded = (output(a, name != "leverage") for name, a in found._asdict().items())
         return Diagnostics(*rounded), _bad_values.any_invalid(solution.status)
 

@@ -16,6 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -168,7 +169,11 @@ def _lower(platform: str | None, ctx: Any, *args: Any, region: Region, **_: Any)
             fun = _partition.partitioned(fun, region.derive, rule, ctx.avals_in, ctx.avals_out)
     with region.opened(name):
         plain = [jax.core.ShapedArray(a.shape, a.dtype) for a in ctx.avals_in]
-        return mlir.lower_fun(fun, multiple_results=True)(ctx.replace(avals_in=plain), *args)
+        # `jax.export` passes its platform index and sizes to every call, as default integers.
+        index = mlir.ir.RankedTensorType.get((), mlir.ir.IntegerType.get_signless(64))
+        sizes = [stablehlo.convert(index, value) for value in ctx.dim_var_values]
+        inner = ctx.replace(avals_in=plain, dim_var_values=sizes)
+        return mlir.lower_fun(fun, multiple_results=True)(inner, *args)
 
 
 mlir.register_lowering(_region_p, functools.partial(_lower, None))

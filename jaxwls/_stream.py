@@ -52,12 +52,6 @@ def _with_rank(state: Digest, rank: int) -> Digest:
     return jax.tree.map(lambda a: a[(None,) * (rank - state.summary.invalid.ndim)], state)
 
 
-def _coarser(a: Array, b: Array) -> Array:
-    """The larger tolerance, in the wider dtype. A weak type, as an empty stream has, yields."""
-    with jax.numpy_dtype_promotion("standard"):
-        return jnp.maximum(a, b)
-
-
 @entry_point
 def _update(state: Digest, rounding: Array, given: Data, *, form: Form) -> tuple:
     problem, invalid = _arguments.to_problem(given, form, stream=(state.summary.invalid, 0))
@@ -74,7 +68,7 @@ def _update(state: Digest, rounding: Array, given: Data, *, form: Form) -> tuple
         return _store(merged, single), summary.invalid.any()
 
     state, failed = with_summary(finish, problem, _with_rank(state, invalid.ndim))
-    return state, _coarser(rounding, jnp.asarray(problem.tolerance, problem.dtype)), failed
+    return state, jnp.maximum(rounding, jnp.asarray(problem.tolerance, problem.dtype)), failed
 
 
 @entry_point
@@ -83,7 +77,7 @@ def _merge(first: tuple, second: tuple) -> tuple:
     invalid, _ = _arguments.aligned(stream=(a.summary.invalid, 0), other=(b.summary.invalid, 0))
     states = _with_rank(a, invalid.ndim), _with_rank(b, invalid.ndim)
     merged = in_float64(lambda a, b: _store(digest.merge(_load(a), _load(b)), single), *states)
-    return merged, _coarser(a_rounding, b_rounding)
+    return merged, jnp.maximum(a_rounding, b_rounding)
 
 
 @entry_point
@@ -123,7 +117,8 @@ class Stream:
     """
 
     _state: Digest
-    # The rank tolerance of the coarsest chunk. Its dtype is that of the results.
+    # The rank tolerance of the coarsest chunk. Its dtype is that of the results; it starts weak,
+    # so the first chunk decides that, in a `scan` too.
     _rounding: Any
     _form: Form = static()
 
@@ -189,4 +184,5 @@ class Stream:
     def __repr__(self) -> str:
         *batch, P, q = self._state.summary.rows.high.shape
         intercept, targets = self._form.intercept, q - P if self._form.multi_target else None
-        return f"Stream(p={P - intercept}, {intercept=}, num_targets={targets}, batch_shape={tuple(batch)})"
+        options = f"{intercept=}, num_targets={targets}, batch_shape={tuple(batch)}"
+        return f"Stream(p={P - intercept}, {options})"

@@ -84,7 +84,8 @@ def _narrowed(leaf: Any) -> Any:
 def entry_point(fun: Callable[..., Any]) -> Callable[..., Any]:
     """`fun` takes pytrees of arrays by position, and hashable options by keyword only."""
     options = inspect.getfullargspec(fun).kwonlyargs
-    jitted = jax.jit(meshes.automatic(fun), static_argnames=options)
+    lenient = jax.numpy_dtype_promotion("standard")(jax.numpy_rank_promotion("allow")(fun))
+    jitted = jax.jit(meshes.automatic(lenient), static_argnames=options)
 
     @functools.wraps(fun)
     def call(*args: Any, **static: Any) -> Any:

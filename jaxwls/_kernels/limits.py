@@ -36,5 +36,5 @@ def limits(problem: Problem, full: bool) -> Limits:
         return Limits(trust, whiten, whiten, 1e-9 * growth if full else -1.0, drift, overflow)
     # To stay within a digit of QR, only nearly orthogonal columns can do without a second pass.
     whiten = min(whiten, 32.0 * problem.P) if full else whiten
-    refine = min(whiten, problem.P + 16.0)
-    return Limits(trust, whiten, refine, 1e-3 * growth if full else -1.0, 1e-8, overflow)
+    refine = min(whiten, problem.P + 6.0)
+    return Limits(trust, whiten, refine, 0.02 if full else -1.0, 1e-8, overflow)

@@ -24,6 +24,7 @@ class Subspace(NamedTuple):
     factors: list[Array]  # F for each block, (..., n, n)
     basis: Array  # of the reduced problem
     kept: Array
+    lengths: Array  # x'(X'WX + Λ)⁻¹x for the live rows
 
 
 def applies(problem: Problem) -> bool:
@@ -112,7 +113,9 @@ def solve(problem: Problem, full: bool) -> Solution:
     small = primal.solve(reduced, True)
     shared = [i for i, size in enumerate(batch) if size == 1]
     live &= jnp.all(usable, shared, keepdims=True)[..., None]
-    subspace = Subspace(live, factors, small.basis, small.kept)
+    lengths = jnp.where(small.kept[..., None, :], reduced.design() @ small.basis, 0) ** 2
+    lengths = jnp.broadcast_to(lengths.sum(-1), (*problem.batch, n))
+    subspace = Subspace(live, factors, small.basis, small.kept, lengths)
     coef = _lift(problem, subspace, small.coef)
 
     def refined() -> Array:

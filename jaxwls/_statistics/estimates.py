@@ -13,7 +13,7 @@ from .._pairs import Pair, join, split
 from .._problem import INVALID_INPUT, Problem, Solution, Totals, static, wide
 from .._solver import derivative
 from . import sandwich
-from .influence import factor, leverage
+from .influence import parameters
 
 
 @jax.tree_util.register_dataclass
@@ -58,15 +58,6 @@ class Output(NamedTuple):
 
 def output_for(problem: Problem, solution: Solution, multi_target: bool) -> Output:
     return Output(solution.status != INVALID_INPUT, problem.dtype, multi_target)
-
-
-def parameters(problem: Problem, solution: Solution) -> Array:
-    rank = wide(solution.kept.sum(-1))
-    if problem.ridge is None:
-        return rank
-    if solution.basis is None:
-        return leverage(problem, solution)[0].sum(-1)
-    return rank - (finite(problem.penalty()) * (factor(problem, solution) ** 2).sum(-1)).sum(-1)
 
 
 def estimate(

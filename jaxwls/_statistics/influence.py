@@ -2,11 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from .. import _kernels
-from .._algebra import clean_rows, divide, matmul, only, root, ungrouped
+from .._algebra import clean_rows, divide, finite, matmul, only, root, ungrouped
 from .._kernels.limits import LEAST_SLACK
 from .._problem import Problem, Solution, wide
 from .._solver import derivative
@@ -30,6 +31,11 @@ def factor(problem: Problem, solution: Solution) -> Array:
     return jnp.where(solution.kept[..., None, :], derivative.basis(problem, solution), 0)
 
 
+def _lengths(problem: Problem, solution: Solution) -> Array:
+    X = clean_rows(problem)[0]
+    return (X * derivative.apply_inverse(problem, solution, X.mT).mT).sum(-1)
+
+
 def leverage(problem: Problem, solution: Solution) -> tuple[Array, Array]:
     """Leverage, and fitted values: NaN where x is not finite. Groups come back `ungrouped`."""
     coef = derivative.coefficients(problem, solution)
@@ -38,7 +44,7 @@ def leverage(problem: Problem, solution: Solution) -> tuple[Array, Array]:
     )
     if F is None:
         X = clean_rows(problem)[0]
-        lengths = (X * derivative.apply_inverse(problem, solution, X.mT).mT).sum(-1)
+        lengths = _kernels.accelerated(lambda _, s: s.subspace.lengths, _lengths, problem, solution)
         fitted = only(jnp.isfinite(problem.X).all(-1), matmul(X, coef), jnp.nan)
     else:
         lengths, fitted = _kernels.lengths_and_fitted(rows, F, coef)
@@ -47,20 +53,39 @@ def leverage(problem: Problem, solution: Solution) -> tuple[Array, Array]:
     return jnp.where(fine, w, 0) * jnp.where(fine, lengths, 0), fitted
 
 
-def diagnose(problem: Problem, solution: Solution, parameters: Array) -> Diagnostics:
+def parameters(problem: Problem, solution: Solution) -> Array:
+    """The trace of the hat matrix."""
+    rank = wide(solution.kept.sum(-1))
+    if problem.ridge is None:
+        return rank
+    if solution.basis is None:
+        return leverage(problem, solution)[0].sum(-1)
+    return rank - (finite(problem.penalty()) * (factor(problem, solution) ** 2).sum(-1)).sum(-1)
+
+
+def diagnose(problem: Problem, solution: Solution) -> Diagnostics:
+    def widened(problem: Problem, solution: Solution) -> Diagnostics:
+        # Where leverage is near 1 the terms of a gradient cancel, so they must add in float64.
+        return _diagnose(jax.tree.map(wide, problem.replace(sources=None)), solution)
+
+    return _kernels.accelerated(_diagnose, widened, problem, solution)
+
+
+def _diagnose(problem: Problem, solution: Solution) -> Diagnostics:
+    used = parameters(problem, solution)
     h, fitted = leverage(problem, solution)
     residuals = wide(problem.y) - fitted
     known, w = jnp.isfinite(residuals), problem.weights()[..., None]
     present = known & (w > 0) & jnp.isfinite(w)
     e, w, h = jnp.where(known, residuals, 0), jnp.where(present, w, 1), h[..., None]
     rss = derivative.residual_sum(problem, solution)[..., None, :]
-    df_resid = (solution.nobs - parameters)[..., None, None]
+    df_resid = (solution.nobs - used)[..., None, None]
 
     slack = jnp.where(1 - h > LEAST_SLACK, 1 - h, 0)
     loo = divide(e, slack)
     variance_without = divide(rss - w * e * loo, df_resid - 1)
     scale = root(variance_without * slack / w)
-    cooks_scale = parameters[..., None, None] * divide(rss, df_resid)
+    cooks_scale = used[..., None, None] * divide(rss, df_resid)
 
     def shown(values: Array, defined: Array) -> Array:
         return jnp.where(present, jnp.where(defined, values, jnp.nan), 0)

@@ -239,11 +239,24 @@ def _widen(b: Any, value: Any, code: int) -> Any:
     def like(element: ir.Type) -> ir.Type:
         return ir.VectorType(element, LANES) if isinstance(value.type, ir.VectorType) else element
 
-    if code == F16:
-        value = b.bitcast(value, like(ir.HalfType()))
-    elif code == BF16:
-        shift = ir.Constant(like(INT32), 16)
-        value = b.bitcast(b.shl(b.zext(value, like(INT32)), shift), like(ir.FloatType()))
+    def constant(number: float, element: ir.Type = INT32) -> Any:
+        return ir.Constant(like(element), number)
+
+    single = like(ir.FloatType())
+    if code == BF16:
+        value = b.bitcast(b.shl(b.zext(value, like(INT32)), constant(16)), single)
+    elif code == F16:  # by its bits, as not every CPU has an instruction for it
+        whole = b.sext(value, like(INT32))
+        size = b.and_(whole, constant(0x7FFF))
+        special = b.icmp_signed(">=", size, constant(0x7C00))
+        bias = b.select(special, constant(224 << 23), constant(112 << 23))
+        subnormal = b.fmul(b.sitofp(size, single), constant(2.0**-24, ir.FloatType()))
+        tiny, normal = (
+            b.icmp_signed("<", size, constant(0x400)),
+            b.add(b.shl(size, constant(13)), bias),
+        )
+        size = b.select(tiny, b.bitcast(subnormal, like(INT32)), normal)
+        value = b.bitcast(b.or_(size, b.and_(whole, constant(-(2**31)))), single)
     return b.fpext(value, like(DOUBLE))
 
 

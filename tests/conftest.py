@@ -1,0 +1,17 @@
+"""Tests run as the strictest user would: x64 off, no implicit promotion, two devices."""
+
+import jax
+import pytest
+
+jax.config.update("jax_enable_x64", False)
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(params=["auto", "portable"])
+def each_backend(request):
+    import jaxwls
+
+    with jaxwls.backend(request.param):
+        yield

@@ -1,0 +1,128 @@
+"""NumPy arrays, data frames and PyTorch tensors."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from truth import assert_near, exact_coef, sample, single
+
+import jaxwls
+
+X, y, w = sample(0, 10, 2)
+
+
+def test_a_numpy_call_inside_a_trace_runs_at_once_in_float64():
+    seen = []
+
+    def step(scale):
+        seen.append(jaxwls.solve(X, y, w))
+        return scale * jaxwls.solve(X, y * scale, w)
+
+    assert_near(jax.jit(step)(2.0), 4 * exact_coef(X, y, w), 1e-6)
+    assert isinstance(seen[0], np.ndarray)
+    assert seen[0].flags.writeable
+    assert_near(seen[0], exact_coef(X, y, w), 1e-14)
+
+
+def test_a_numpy_fit_keeps_its_accuracy_inside_jit():
+    times = (1.7e9 + 128 * np.arange(10))[:, None]
+    fit = jaxwls.fit(times, y, intercept=True)
+    assert_near(jax.jit(fit.predict)(*single(times)), fit.predict(times), 1e-6)
+    assert isinstance(fit.predict(*single(times)), np.ndarray)
+
+
+def test_large_integers_do_not_wrap_around():
+    times = 1_700_000_000_000 + 2**30 * np.arange(10)[:, None]
+    assert_near(jaxwls.solve(times, *single(y)), exact_coef(times, y), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_large_numpy_arrays_are_read_in_place_at_any_offset(dtype):
+    def offset(array):
+        memory = np.full(array.size + 32, np.nan, dtype)
+        start = (-memory.ctypes.data % 64 + 24) // memory.itemsize
+        memory[start : start + array.size] = array.ravel()
+        return memory[start : start + array.size].reshape(array.shape)
+
+    X, y, w = map(offset, sample(1, 3001, 23, 3))
+    X[-1, :, 2] = X[-1, :, 1]
+    coef = jaxwls.solve(X, y, w)
+    for b in (0, -2, -1):
+        assert_near(coef[b], exact_coef(X[b], y[b], w[b]), 1e-7)
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_frames(library):
+    columns = {"dose": X[:, 0], "treated": X[:, 1] > 0, "count": [1, 5, 2, None, 7, 3, 3, 9, 4, 1]}
+    frame = library.DataFrame(columns)
+    frame = frame.convert_dtypes() if library is pd else frame
+    weights = library.Series(w * (np.arange(10) != 3))
+    fit = jaxwls.fit(frame, library.Series(y), weights)
+    design = np.array(list(columns.values()), float).T
+    assert_near(fit.coef, exact_coef(design, y, np.asarray(weights)), 1e-13)
+    assert "treated" in fit.summary()
+    with pytest.raises(ValueError, match=r"X is not finite.*missing.*row 3"):
+        jaxwls.solve(frame, y)
+    with pytest.raises(TypeError, match="column 'city' of X"):
+        jaxwls.solve(library.DataFrame({"city": list("abcdefghij")}), y)
+    with pytest.raises(ValueError, match="but the fit had"):
+        fit.predict(frame[["treated", "dose", "count"]])
+
+
+def test_pandas_indexes_must_agree():
+    with pytest.raises(ValueError, match="indexes of X and w differ"):
+        jaxwls.solve(pd.DataFrame(X), pd.Series(y), pd.Series(w)[::-1])
+    with pytest.raises(ValueError, match="indexes of y and groups differ"):
+        jaxwls.grouped(X, pd.Series(y), groups=pd.Series(np.arange(10) % 2)[::-1])
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+def test_torch_first_and_second_derivatives(torch):
+    args = [torch.tensor(a, requires_grad=True) for a in (X[:5], y[:5], w[:5], np.float64(0.5))]
+
+    def layer(X, y, w, ridge):
+        return jaxwls.solve(X, y, w, ridge=ridge)
+
+    assert torch.autograd.gradcheck(layer, args)
+    assert torch.autograd.gradgradcheck(layer, args)
+
+
+def test_torch_through_the_other_functions(torch):
+    def results(X, y, w):
+        stream = jaxwls.Stream.empty(2).update(X[:4], y[:4], w[:4]).update(X[4:], y[4:], w[4:])
+        return (
+            jaxwls.fit(X, y, w).predict_interval(X[:2]).sum()
+            + jaxwls.grouped(X, y, w, groups=np.arange(10) % 2).coef.sum()
+            + jaxwls.log_likelihood(stream.fit().coef, X, y, w)
+        )
+
+    tensors = [torch.tensor(a, requires_grad=True) for a in (X, y, w)]
+    results(*tensors).backward()
+    direction = sample(2, 10, 2)
+    low, high = (
+        results(*(a + t * d for a, d in zip((X, y, w), direction, strict=True)))
+        for t in (-1e-6, 1e-6)
+    )
+    slope = sum((t.grad.numpy() * d).sum() for t, d in zip(tensors, direction, strict=True))
+    assert_near(slope, (high - low) / 2e-6, 1e-7)
+
+
+def test_torch_views_half_precision_and_later_edits(torch):
+    design = torch.tensor(X.T.copy(), dtype=torch.bfloat16).T.requires_grad_()
+    targets = torch.tensor(np.append(0, y), dtype=torch.float32)[1:].expand(3, 10)
+    coef = jaxwls.solve(design, targets)
+    want = exact_coef(design.detach().float().numpy(), targets[0].numpy())
+    coef.sum().backward(retain_graph=True)
+    assert (coef.dtype, design.grad.dtype) == (torch.float32, torch.bfloat16)
+    targets[0].zero_()
+    assert_near(coef.detach().numpy(), [want] * 3, 1e-6)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        coef.sum().backward()
+    with pytest.raises(TypeError, match="both JAX arrays and PyTorch tensors"):
+        jaxwls.solve(design, jnp.ones(10))

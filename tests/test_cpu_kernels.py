@@ -1,0 +1,160 @@
+"""The CPU kernels against the portable path, at sizes around their tiles and registers."""
+
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from truth import assert_near, sample, single
+
+import jaxwls
+from jaxwls import _backend, _kernels
+from jaxwls._kernels import portable
+from jaxwls._kernels.cpu import xla
+from jaxwls._problem import Problem
+
+
+@pytest.fixture(autouse=True)
+def on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def ragged(batch, n, p, k):
+    rng = np.random.default_rng(n + p)
+    X, _, w = sample(n, *batch, n, p)
+    y, absent = rng.normal(size=(*batch, n, k)), rng.random(w.shape) < 0.1
+    X[absent], w[absent] = np.nan, 0
+    return X, y, w
+
+
+@pytest.mark.parametrize(
+    ("batch", "n", "p", "k", "intercept"),
+    [
+        ((3,), 0, 2, 1, False),
+        ((3,), 5, 0, 1, True),
+        ((3,), 5, 0, 1, False),
+        ((0,), 5, 2, 1, False),
+        ((), 1, 1, 1, False),
+        ((3, 23), 129, 7, 1, True),
+        ((9,), 97, 17, 9, False),
+        ((2,), 211, 64, 2, True),
+        ((), 30_011, 13, 1, True),
+        ((), 401, 167, 3, False),
+        ((), 37, 3, 523, True),
+    ],
+)
+def test_values_and_gradients(batch, n, p, k, intercept):
+    def run(*args):
+        options = {"ridge": 0.25, "intercept": intercept, "multi_target": True}
+        coef, pull = jax.vjp(lambda *a: jaxwls.solve(*a, **options), *args)
+        return coef, *pull(jnp.cos(coef))
+
+    args = single(*ragged(batch, n, p, k))
+    got = jax.jit(run)(*args)
+    with jaxwls.backend("portable"):
+        assert_near(got, jax.jit(run)(*args), 1e-6)
+
+
+def both_ways(fun, *args):
+    """`fun` of a `Problem`, traced for each back end."""
+    results = []
+    for name in ("cpu", "portable"):
+        with (
+            jax.enable_x64(True),
+            _backend.target(name),
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+        ):
+            results.append(jax.tree.leaves(jax.jit(fun)(*args)))
+    for got, want in zip(*results, strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-10, atol=1e-11)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16, np.float32, np.float64])
+def test_each_pass_in_each_dtype(dtype):
+    X, y, w = (a.astype(dtype) for a in ragged((3,), 131, 9, 1))
+    X[0, :, 4], X[1, :, 5] = 2, X[1, :, 5] * dtype(1e-5)
+    basis, coef = np.random.default_rng(0).normal(0, 0.01, (2, 3, 9, 9))
+
+    def passes(X, y, w, basis, coef):
+        problem, coef = Problem(X, y, w), coef[..., :1]
+        lengths, fitted = _kernels.lengths_and_fitted(problem, basis, coef)
+        return (
+            _kernels.moments(problem),
+            _kernels.moments(problem, coef, basis),
+            _kernels.moments(
+                problem.replace(w=None)
+                .transposing("X", X.mT[..., ::-1], w[:, :9] > 1)
+                .replace(y=y * 0 + 1)
+                .replace(w=w[..., ::-1])
+            ),
+            _kernels.totals(problem),
+            [_kernels.score_moments(problem, basis, coef, power) for power in range(3)],
+            jnp.where(w > 0, lengths, 0),
+            fitted,
+        )
+
+    both_ways(passes, X, y, w, basis, coef)
+
+
+@pytest.mark.parametrize(("m", "P", "q"), [(1, 1, 2), (9, 9, 9), (17, 5, 8)])
+def test_householder(m, P, q):
+    A = np.random.default_rng(m).normal(size=(4, m, q))
+    A[1, :, 0], A[2, :, :P] = 0, 0
+    both_ways(lambda A: _kernels.triangularise(A, P, True), A)
+
+
+def test_counting_sort():
+    ids = np.random.default_rng(0).integers(0, 7, (2, 100), np.int32)
+    both_ways(lambda ids: _kernels.sort_by_group(ids, 9), ids)
+    assert portable.sort_by_group(ids[0], 9)[1][-1] == 100
+
+
+def test_concurrent_calls():
+    problems = [single(*sample(seed, 3000, 24, 5)) for seed in range(4)]
+    want = [np.asarray(jaxwls.solve(*problem)) for problem in problems]
+    with ThreadPoolExecutor(8) as pool:
+        got = list(pool.map(lambda i: np.asarray(jaxwls.solve(*problems[i % 4])), range(200)))
+    np.testing.assert_array_equal(got, want * 50)
+
+
+def test_many_flagged_batches_in_one_program():
+    X, y, w = single(*sample(0, 4099, 8, 3))
+    X = X.at[..., 2].set(X[..., 1])
+
+    def run(X):
+        return [
+            jaxwls.fit(X * s, y, w).reml_log_likelihood + 2 * np.log(s).item() for s in (1, 2, 4)
+        ]
+
+    first, *others = jax.jit(run)(X)
+    assert_near(tuple(others), (first, first), 1e-5)
+
+
+FIELDS = {
+    "CallFrame": "extension_start=EXTENSION api=API ctx=CONTEXT args.args=OPERANDS "
+    "rets.size=RESULT_COUNT rets.rets=RESULTS",
+    "Buffer": "dtype=DTYPE data=DATA rank=RANK dims=DIMS",
+    "Metadata_Extension": "extension_base.type=KIND metadata=METADATA",
+    "Metadata": "api_version.major_version=MAJOR api_version.minor_version=MINOR traits=TRAITS",
+    "Api": "XLA_FFI_Error_Destroy=DESTROY_ERROR XLA_FFI_ThreadPool_Schedule=SCHEDULE "
+    "XLA_FFI_ThreadPool_NumThreads=THREADS",
+}
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler to read jaxlib's header")
+def test_offsets_match_jaxlibs_header():
+    checks = [
+        f'_Static_assert(offsetof(struct XLA_FFI_{struct}, {field}) == {getattr(xla, name)}, "{name}");'
+        for struct, fields in FIELDS.items()
+        for field, name in re.findall(r"(\S+)=(\S+)", fields)
+    ]
+    source = "\n".join(['#include "xla/ffi/api/c_api.h"', *checks])
+    command = ["cc", "-fsyntax-only", "-I", jax.ffi.include_dir(), "-x", "c", "-"]
+    run = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr

@@ -1,0 +1,70 @@
+"""What jaxwls does to a process, and what outlives one."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+from truth import assert_near, sample, single
+
+import jaxwls
+
+
+def run(script, **environment):
+    command, environment = [sys.executable, "-c", script], os.environ | environment
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_training_step_stays_in_the_persistent_cache(tmp_path):
+    script = """
+import sys, jax, numpy as np
+before = dict(jax.config.values)
+import jaxwls
+assert not {"numba", "optax", "torch", "triton", "pandas"} & set(sys.modules)
+events = []
+jax.monitoring.register_event_listener(lambda name, **_: events.append(name.rpartition("/")[2]))
+step = jax.jit(jax.grad(lambda y: jaxwls.solve(np.eye(3, 2), y).sum()))
+print(step(np.ones(3)), events.count("cache_hits"), events.count("cache_misses"))
+assert "torch" not in sys.modules
+assert before == {name: jax.config.values[name] for name in before}
+"""
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    assert [run(script, **cache) for _ in range(2)] == ["[1. 1. 0.] 0 1\n", "[1. 1. 0.] 1 0\n"]
+
+
+def test_the_portable_path_exports_with_its_gradient():
+    args = single(*sample(0, 3, 12, 6))
+    step = jax.jit(jax.value_and_grad(lambda *a: jaxwls.fit(*a).stderr.sum()))
+    with jaxwls.backend("portable"):
+        exported = jax.export.export(step, platforms=["cpu", "cuda", "tpu"])(*args)
+    assert "@jaxwls" not in exported.mlir_module()
+    assert_near(jax.export.deserialize(exported.serialize()).call(*args), step(*args), 1e-6)
+
+
+def test_new_shapes_reuse_the_compiled_kernels():
+    from jaxwls._kernels.cpu.compiler import compiled
+
+    jaxwls.solve(*sample(0, 2, 9, 2))
+    before = compiled.cache_info().misses
+    assert np.isfinite(jaxwls.solve(*single(*sample(0, 5, 14, 6)), intercept=True)).all()
+    assert compiled.cache_info().misses == before
+
+
+def test_kernels_for_a_cpu_with_narrower_registers(tmp_path):
+    script = """
+import numpy as np, jaxwls
+from jaxwls._kernels.cpu.simd import LANES
+X, y = np.random.default_rng(0).normal(size=(2, 21, 45, 13))
+X[0, :, 1], X[1, :, 1] = X[0, :, 0], X[1, :, 0] + 1e-3 * X[1, :, 1]
+want = np.linalg.pinv(X, 1e-10) @ y
+np.testing.assert_allclose(jaxwls.solve(X, y, multi_target=True), want, atol=1e-9)
+print(LANES)
+"""
+    generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "JAX_PLATFORMS": "cpu"}
+    assert run(script, NUMBA_CACHE_DIR=str(tmp_path), **generic) == "4\n"

@@ -1,0 +1,215 @@
+"""Shared, wide, grouped, rolling and streamed problems each equal `fit` on the same rows."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from truth import (
+    assert_near,
+    assert_same_statistics,
+    exact_coef,
+    in_float64,
+    sample,
+    single,
+    textbook,
+)
+
+import jaxwls
+
+OPTIONS = {"ridge": 0.25, "intercept": True, "multi_target": True}
+
+
+def two_targets(y):
+    return np.stack([y, np.cos(y)], -1)
+
+
+@pytest.mark.parametrize("shared", ["X", "Xw", "Xy", "yw"])
+def test_shared_arguments(shared):
+    full = dict(zip("Xyw", sample(0, 2, 11, 13, 3), strict=True))
+    args = single(*(a[:, :1] if name in shared else a for name, a in full.items()))
+
+    def spelt_out(*args):
+        return jax.vmap(jax.vmap(textbook))(*(a.repeat(11 // a.shape[1], 1) for a in args))
+
+    def both(f):
+        return lambda *a: (f(*a), *jax.grad(lambda *a: jnp.sin(f(*a)).sum(), (0, 1, 2))(*a))
+
+    assert_near(jax.jit(both(jaxwls.solve))(*args), in_float64(both(spelt_out), *args), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("X", "y", "w", "limit"),
+    [
+        ((512, 32), (4000, 512), (4000, 512), 0.5),
+        ((4000, 256, 8), (4000, 256), (4000, 256), 0.25),
+        ((4, 20_000), (4,), (4,), 30),
+    ],
+    ids=["shared", "stacked", "wide"],
+)
+def test_working_memory(X, y, w, limit):
+    """In units of a float32 X for every problem. One p × p matrix of the wide one is 10,000."""
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (X, y, w)]
+    step = jax.jit(jax.grad(lambda *a: jaxwls.solve(*a).sum(), (0, 1, 2))).lower(*shapes).compile()
+    if jaxwls.backend_name() == "cpu":
+        assert step.memory_analysis().temp_size_in_bytes < limit * 4 * np.prod(y) * X[-1]
+
+
+@pytest.mark.parametrize("ridge", ["none", "scalar", "per column"])
+def test_wide_equals_the_primal(ridge):
+    X, y, w = sample(1, 3, 9, 80)
+    X[0, 3], X[1, 2], X[2, :, 5] = X[0, 4], np.nan, 1e6 + np.arange(9)
+    w[1, 1:3] = 0
+    ridges = {
+        "none": 0.0,
+        "scalar": np.array([[0.5], [2], [0]]),
+        "per column": np.arange(80.0) % 20,
+    }
+    options = OPTIONS | {"ridge": ridges[ridge]}
+
+    def run(cov, X, y, w):
+        fit = jaxwls.fit(X, y, w, cov=cov, **options)
+        return jnp.sin(fit.coef[:2]).sum(), (fit.coef, fit.df_resid + 1, fit.rank, fit.status)
+
+    dual, primal = (
+        in_float64(
+            jax.grad(functools.partial(run, cov), (1, 2), has_aux=True), X, two_targets(y), w
+        )
+        for cov in (None, "classical")
+    )
+    assert_near(dual[1], primal[1], 1e-8)
+    assert_near(dual[0][0], primal[0][0], 1e-8)
+    assert_near(dual[0][1][w[:, 0] > 0] * w + 1, primal[0][1] * w + 1, 1e-8)
+
+
+def series(seed, n):
+    """Rows with padding, a stretch where two columns agree, and a very heavy one."""
+    X, y, w = sample(seed, n, 3)
+    X[n // 2 :, 2], X[5], w[[5, 11]], w[n // 4] = X[n // 2 :, 1], np.nan, 0, 1e9
+    return X, y, w
+
+
+@pytest.mark.usefixtures("each_backend")
+def test_groups():
+    X, y, w = series(2, 400)
+    groups = np.random.default_rng(2).choice(6, 400, p=[0.8, 0.1, 0, 0.09, 0.005, 0.005])
+    groups[300:] = 6
+    masks = groups == np.arange(8)[:, None]
+    groups[5] = -1  # on padding, so not an error
+    got = jaxwls.grouped(X, y, w, groups=groups, num_groups=8)
+    assert_same_statistics(got, jaxwls.fit(X, y, w * masks), 1e-9)
+
+
+@pytest.mark.parametrize("cov", ["HC3", jaxwls.Cluster(np.arange(60) % 7), jaxwls.NeweyWest(2)])
+def test_groups_with_batches_options_and_robust_errors(cov):
+    X, y, w = sample(3, 2, 60, 2)
+    groups = np.arange(60) % 3
+    got = jaxwls.grouped(X, two_targets(y), w, groups=groups, cov=cov, **OPTIONS)
+    own = jaxwls.Cluster(cov.ids[1::3]) if isinstance(cov, jaxwls.Cluster) else cov
+    want = jaxwls.fit(X[:, 1::3], two_targets(y)[:, 1::3], w[:, 1::3], cov=own, **OPTIONS)
+    assert_near((got.coef[:, 1], got.stderr[:, 1]), (want.coef, want.stderr), 1e-12)
+
+
+def test_a_stray_id_spoils_every_group():
+    fit = jaxwls.grouped(*sample(4, 6, 2)[:2], groups=[0, 0, 0, 1, 1, 2], num_groups=2, check=False)
+    assert (fit.status == jaxwls.Status.INVALID_INPUT).all()
+
+
+def window_weights(w, window, decay):
+    age = np.subtract.outer(np.arange(len(w)), np.arange(len(w)))
+    return w * decay ** abs(age) * (age >= 0) * (age < (window or len(w)))
+
+
+@pytest.mark.parametrize(
+    ("n", "window", "decay"),
+    [(60, 7, 1.0), (300, 75, 0.97), (1200, None, 0.999), (1100, 1000, 1.0)],
+)
+def test_rolling(n, window, decay):
+    X, y, w = series(5, n)
+    got, want = (
+        jaxwls.rolling(X, y, w, window=window, decay=decay),
+        jaxwls.fit(X, y, window_weights(w, window, decay)),
+    )
+    assert_same_statistics(got[3:], want[3:], 1e-8)
+    np.testing.assert_array_equal(got.status, want.status)
+
+
+def test_rolling_forgets_bad_rows_and_keeps_float32_years():
+    rng = np.random.default_rng(6)
+    X, y = single(2000 + np.arange(300)[:, None] / 52, rng.normal(size=300))
+    fit = jaxwls.rolling(
+        X, y.at[20].set(1e30).at[100].set(np.nan), window=40, intercept=True, check=False
+    )
+    assert np.flatnonzero(np.isnan(fit.coef[:, 0])).tolist() == list(range(100, 140))
+    for t in (60, 99, 140, 299):
+        assert_near(
+            fit.coef[t], exact_coef(X[t - 39 : t + 1], y[t - 39 : t + 1], intercept=True), 2e-7
+        )
+
+
+def gradient_of(fit_of):
+    def loss(*args):
+        fit = fit_of(*args)
+        return jnp.sin(fit.coef).sum() + fit.stderr.sum() + fit.r_squared.sum()
+
+    return jax.jit(jax.grad(loss, (0, 1, 2, 3)))
+
+
+def test_rolling_gradient_with_options():
+    X, y, w = sample(7, 2, 70, 2)
+    args, age = single(X, two_targets(y), w, 0.95), 66 - np.arange(70)
+
+    def plain(X, y, w, decay):
+        return jaxwls.fit(
+            X,
+            y,
+            w * jnp.where((age >= 0) & (age < 45), decay ** np.float32(age), 0)[None],
+            **OPTIONS,
+        )
+
+    got = gradient_of(
+        lambda X, y, w, d: jaxwls.rolling(X, y, w, window=45, decay=d, **OPTIONS)[:, 66]
+    )
+    assert_near(got(*args), gradient_of(plain)(*args), 1e-5)
+
+
+def test_stream_in_any_order_and_any_chunks():
+    X, y, w = series(8, 48)
+    empty = jaxwls.Stream.empty(3, intercept=True)
+    parts = [empty.update(X[i : i + 2], y[i : i + 2], w[i : i + 2]) for i in range(0, 48, 2)]
+    for rows in (slice(None), slice(12, None)):  # the later half alone is rank-deficient
+        merged = functools.reduce(jaxwls.Stream.merge, parts[rows][::-1])
+        mask = np.isin(np.arange(48) // 2, np.arange(24)[rows])
+        assert_same_statistics(merged.fit(), jaxwls.fit(X, y, w * mask, intercept=True), 1e-9)
+    assert merged.fit().status == jaxwls.Status.RANK_DEFICIENT
+    assert merged.fit().coef.dtype == np.float64
+
+
+def test_stream_as_a_carry_has_accurate_gradients_with_x64_off():
+    X, y, w = sample(9, 5, 2, 8, 2)
+    X[..., 0] += 2000
+    args = single(X, two_targets(y), w, 0.5)
+
+    def streamed(X, y, w, ridge):
+        empty = jaxwls.Stream.empty(2, intercept=True, num_targets=2, batch_shape=(2,))
+        return jax.lax.scan(lambda s, chunk: (s.update(*chunk), None), empty, (X, y, w))[0].fit(
+            ridge=ridge
+        )
+
+    def plain(*args):
+        rows = (a.swapaxes(0, 1).reshape(2, 40, *a.shape[3:]) for a in args[:3])
+        return jaxwls.fit(*rows, **OPTIONS | {"ridge": args[3]})
+
+    assert_near(gradient_of(streamed)(*args), gradient_of(plain)(*args), 1e-5)
+
+
+def test_stream_remembers_a_bad_chunk():
+    X, y, w = sample(10, 2, 3)
+    empty = jaxwls.Stream.empty(3, intercept=True)
+    with pytest.raises(ValueError, match="w is negative in row 0"):
+        empty.update(X, y, -w)
+    spoiled = empty.update(X, y, -w, check=False).update(X, y, w)
+    assert spoiled.fit(check=False).status == jaxwls.Status.INVALID_INPUT
+    with pytest.raises(ValueError, match="unchecked update"):
+        spoiled.fit()
