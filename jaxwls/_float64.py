@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from . import _backend, _partition
 
@@ -49,6 +49,7 @@ class Region:
     def opened(self, name: str | None = None) -> Iterator[None]:
         with (
             jax.enable_x64(True),
+            jax.sharding.use_abstract_mesh(AbstractMesh((), ())),
             jax.default_matmul_precision("highest"),
             jax.numpy_dtype_promotion("standard"),
             jax.numpy_rank_promotion("allow"),

@@ -87,7 +87,8 @@ def partitioned(
         local = rule.over_rows(split["rows"]) if rule.over_rows and "rows" in split else fun
         return mesh, wrap(local), shardings(result_factors), tuple(shardings(operand_factors))
 
-    call = custom_partitioning(lambda *args: fun(*args))
+    closed = jax.jit(lambda *args: fun(*args))  # `custom_partitioning` allows no loose constants
+    call = custom_partitioning(lambda *args: closed(*args))
     call.def_partition(
         partition=partition,
         sharding_rule=SdyShardingRule(

@@ -93,7 +93,9 @@ def _fit(state: Digest, rounding: Array, ridge: Any, *, form: Form, cov: str | N
 
     def compute(like: Problem, state: Digest, rounding: Array) -> Estimates:
         rows = _load(state)
-        summary, rounding = jax.lax.stop_gradient((rows.summary, rounding[(None,) * rank]))
+        summary, rounding = jax.lax.stop_gradient(
+            (rows.summary, rounding[(None,) * (rank - rounding.ndim)])
+        )
         problem = condensed.as_problem(summary, like, moments=rows.moments, rounding=rounding)
         behind = rows.totals, digest.leftover(rows._replace(summary=summary))
         return with_solution(finish, problem, behind, full=True, basis=True)

@@ -28,7 +28,7 @@ def compact(fit: Any) -> str:
     if status.ndim:
         return f"Fit(batch={status.shape}, coef shape={tuple(fit.coef.shape)}, {_counts(status)})"
     coef = np.array2string(to_host(fit.coef), precision=4, threshold=12, separator=", ")
-    return f"Fit(coef={' '.join(coef.split())}, nobs={int(fit.nobs)}, status={Status(status).name})"
+    return f"Fit(coef={' '.join(coef.split())}, nobs={int(fit.nobs)}, status={Status(int(status)).name})"
 
 
 def _grid(header: list[str], labels: list[str], columns: list[np.ndarray]) -> list[str]:
@@ -60,7 +60,7 @@ def summary(fit: Any, names: tuple[str, ...] | None, stored: Any) -> str:
     )
     scalars = {name: to_host(getattr(fit, name)) for group in groups for name in group}
     lines = [
-        f"Weighted least squares: {Status(status).name}, nobs {int(fit.nobs)}, rank "
+        f"Weighted least squares: {Status(int(status)).name}, nobs {int(fit.nobs)}, rank "
         f"{int(fit.rank)}, df_resid {to_host(fit.df_resid):.6g}"
         + ", robust standard errors"
         * (stored.meat is not None)

@@ -1,5 +1,7 @@
 """Stand-ins for jax-triton that need no GPU: Triton's interpreter, and its compiler alone."""
 
+import functools
+
 import jax
 import numpy as np
 import triton
@@ -19,21 +21,23 @@ class Tensor:
         return self.array.ctypes.data
 
 
-def interpret(launch, operands, results):
-    """Run a launch. Needs TRITON_INTERPRET=1 before the kernels are imported."""
+def on_host(launch, results, *arrays):
+    """Run a launch. Needs TRITON_INTERPRET=1 before Triton is imported."""
     from triton.runtime.interpreter import GridExecutor
 
-    def on_host(*arrays):
-        # Outputs start as garbage, so that an entry which a kernel forgets is noticed.
-        outputs = [np.full(r.shape, 77, r.dtype) for r in results]
-        tensors = [Tensor(np.ascontiguousarray(a)) for a in (*arrays, *outputs)]
-        with np.errstate(all="ignore"):
-            launch.kernel[(launch.programs,)](*tensors, **launch.constants)
-        return outputs
-
+    # The arrays are on the host already, so there is nothing to copy there and back.
     GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
     GridExecutor._restore_args_dev = lambda *args: None
-    return [jax.numpy.asarray(a) for a in on_host(*map(np.asarray, operands))]
+    # Outputs start as garbage, so that an entry which a kernel forgets is noticed.
+    outputs = [np.full(r.shape, 77, r.dtype) for r in results]
+    tensors = [Tensor(np.ascontiguousarray(a)) for a in (*arrays, *outputs)]
+    with np.errstate(all="ignore"):
+        launch.kernel[(launch.programs,)](*tensors, **launch.constants)
+    return outputs
+
+
+def interpret(launch, operands, results):
+    return jax.pure_callback(functools.partial(on_host, launch, results), results, *operands)
 
 
 def compile_for(capability, launch, operands, results):

@@ -72,9 +72,8 @@ def _moments(problem: Problem, coef: Array | None, basis: Array | None) -> Momen
         cross = jnp.stack([(column[..., None] * wy).sum(-2) for column in x], -2)
     else:
         gram, cross = matmul(X.mT * w[..., None, :], X), matmul(X.mT, wy)
-    return Moments(
-        only(~bad.any(-1), gram, jnp.nan), cross, (wy * y).sum(-2), wide((w > 0).sum(-1))
-    )
+    gram, squares = (only(~bad.any(-1), a, jnp.nan) for a in (gram, (wy * y).sum(-2)))
+    return Moments(gram, cross, squares, wide((w > 0).sum(-1)))
 
 
 def triangularise(A: Array, P: int, invert: bool) -> Triangle:

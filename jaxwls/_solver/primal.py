@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from .. import _kernels
 from .._algebra import only, short_sum
-from .._problem import INVALID_INPUT, RANK_DEFICIENT, UNSETTLED, Problem, Solution
+from .._problem import INVALID_INPUT, OK, RANK_DEFICIENT, UNSETTLED, Problem, Solution
 from . import careful
 from .summary import Summary, pick, redo
 
@@ -48,6 +48,11 @@ def unfinished(problem: Problem, status: Array) -> Array:
     return (more | (status == RANK_DEFICIENT) if _may_underflow(problem) else more).any()
 
 
+def _empty_status(first: Solution) -> Array:
+    settled = jnp.where(first.status == UNSETTLED, INVALID_INPUT, first.status)
+    return jnp.where(settled > UNSETTLED, OK, settled)
+
+
 def _solve_stack(problem: Problem, full: bool) -> Solution:
     def finish(summary: Summary, index: tuple) -> Solution:
         ridge = None if problem.ridge is None else pick(problem.penalty(), index)
@@ -61,8 +66,8 @@ def _solve_stack(problem: Problem, full: bool) -> Solution:
         return redo(rows, doubtful(rows, solution.status), solution, finish)
 
     first = _kernels.fast_pass(problem, full)
-    if 0 in (problem.n, problem.P, *problem.batch):
-        return trimmed(first, full)
+    if 0 in (problem.n, problem.P, *problem.batch):  # nothing to solve, so a flag is a bad value
+        return trimmed(first._replace(status=_empty_status(first)), full)
     return lax.cond(unfinished(problem, first.status), slow, lambda: trimmed(first, full))
 
 

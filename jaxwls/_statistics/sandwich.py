@@ -61,7 +61,7 @@ def _independent(problem: Problem, solution: Solution, cov: str) -> tuple[Array,
         sums = _kernels.score_moments(problem, F, coef, power)[..., None, :, :]
     else:
         sums = jax.vmap(for_target, -1, -3)(problem.y, coef)
-    return finite(sums), jnp.isfinite(sums[..., 0, 0]).all(-1)
+    return finite(sums), jnp.isfinite(sums[..., :1, :1]).all((-3, -2, -1))
 
 
 def _dependent(problem: Problem, solution: Solution, cov: Any) -> tuple[Array, Array]:

@@ -137,7 +137,11 @@ def fit_windows(
     problem: Problem, decay: Array, window: int | None, cov: str | None, multi_target: bool
 ) -> Estimates:
     """`decay` is a scalar. The result has time as its last batch axis."""
-    plan, rank = _plan(problem.n, problem.P, window), problem.X.ndim - 2
+    n, rank = problem.n, problem.X.ndim - 2
+    if n == 0:  # fit one row, and keep none of it
+        X, y = (jnp.zeros((*a.shape[:-2], 1, a.shape[-1])) for a in (problem.X, problem.y))
+        problem = problem.replace(X=X, y=y, w=jnp.zeros((*problem.batch, 1)))
+    plan = _plan(problem.n, problem.P, window)
     possible = (decay > 0) & (decay <= 1)
     log_decay = jnp.log(jnp.where(possible, wide(decay), 1))
     head = np.arange(-plan.head, 0) - (plan.run or 0) * plan.block
@@ -183,7 +187,7 @@ def fit_windows(
     def by_time(a: Array) -> Array:
         a = jnp.moveaxis(a, 0, rank)
         a = a.reshape(*a.shape[:rank], a.shape[rank] * plan.block, *a.shape[rank + 2 :])
-        return lax.slice_in_dim(a, 0, problem.n, axis=rank)
+        return lax.slice_in_dim(a, 0, n, axis=rank)
 
     fits = with_solution(finish, windows, (totals, leftover), full=True, basis=True)
     return jax.tree.map(by_time, fits)
