@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from ._arrays import accept, frames
-from ._arrays.borrow import LEAST_BYTES, Borrowed, borrow
+from ._arrays.borrow import Borrowed
 from ._problem import Problem, Source, rank_tolerance
 
 
@@ -22,12 +22,14 @@ class Data(NamedTuple):
     ridge: Any = None
     groups: Any = None
     Z: Any = None
+    clusters: Any = None
 
 
 class Form(NamedTuple):
     intercept: bool = False
     multi_target: bool = False
     num_groups: int = 1
+    hasty: bool = False
 
 
 def data(X: Any, y: Any, w: Any = None, ridge: Any = None, Z: Any = None) -> Data:
@@ -35,15 +37,6 @@ def data(X: Any, y: Any, w: Any = None, ridge: Any = None, Z: Any = None) -> Dat
         raise TypeError(f"{'X' if X is None else 'y'} must be an array, but is None")
     X, y, w, Z = accept(X=X, y=y, w=w, Z=Z)
     return Data(X, y, w, penalty(ridge), None, Z)
-
-
-def borrowing(given: Data) -> Data:
-    """For a call on NumPy arrays alone that hands X, y and w to the kernels unchanged."""
-    if not isinstance(given.X, np.ndarray) or given.X.nbytes < LEAST_BYTES:
-        return given
-    if not all(isinstance(a, np.ndarray | float | None) for a in given):
-        return given
-    return given._replace(X=borrow(given.X), y=borrow(given.y), w=borrow(given.w))
 
 
 def penalty(ridge: Any) -> Any:
@@ -183,6 +176,7 @@ def to_problem(given: Data, form: Form, **others: tuple[Array, int]) -> tuple:
         num_groups=form.num_groups,
         intercept=form.intercept,
         ones=form.intercept,
+        hasty=form.hasty,
         single=is_single(X, y, w),
         tolerance=rank_tolerance(X.dtype),
     )

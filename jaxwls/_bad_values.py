@@ -15,7 +15,8 @@ ADVICE = "Pass check=False to get NaN and Status.INVALID_INPUT for that problem 
 
 
 def any_invalid(status: Array) -> Array:
-    return (status == INVALID_INPUT).any()
+    """Or unsettled, which only a hasty call can leave."""
+    return (status >= INVALID_INPUT).any()
 
 
 @entry_point

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from . import _arguments, _bad_values
+from . import _arguments, _bad_values, _eager
 from ._arguments import Data, Form
 from ._arrays import accept, entry_point, frames, is_known, owned, to_host
 from ._float64 import in_float64
@@ -28,6 +28,8 @@ def _covariance(cov: Any, rows: dict[str, Any]) -> tuple[Any, Any]:
             if ids.dtype.kind == "f" and np.isnan(ids).any():
                 raise ValueError("the cluster ids hold NaN; give every row a label")
             ids = np.unique(ids, return_inverse=True)[1].reshape(ids.shape).astype(np.int32)
+        if np.ndim(ids) == 0:
+            raise ValueError(f"the cluster ids must have shape (..., n), but are {ids!r}")
         return Cluster, accept(ids=ids)[0]
     if isinstance(cov, NeweyWest):
         return NeweyWest(_arguments.whole_number("lags", cov.lags, 0)), None
@@ -48,13 +50,12 @@ def without_rows(cov: Any, function: str) -> str | None:
 
 
 @entry_point
-def _fit(given: Data, ids: Array | None, *, form: Form, cov: Any) -> tuple:
+def _fit(given: Data, *, form: Form, cov: Any) -> tuple:
+    problem, ids = _arguments.to_problem(given, form, clusters=(given.clusters, 1))
     if ids is not None:
-        ids = _arguments.per_row("the cluster ids", ids, _arguments.matrix("X", given.X))
-    problem, ids = _arguments.to_problem(given, form, ids=(ids, 1))
-    if ids is not None:  # they may be the only batched argument
-        ids_batch = ids.shape[:-1] + (1,) * (given.groups is not None)
-        batch = jnp.broadcast_shapes(problem.y.shape[:-2], ids_batch)
+        _arguments.per_row("the cluster ids", given.clusters, problem.X)
+        own = ids.shape[:-1] + (1,) * (given.groups is not None)  # may be the only batch axes
+        batch = jnp.broadcast_shapes(problem.y.shape[:-2], own)
         problem = problem.replace(y=jnp.broadcast_to(problem.y, batch + problem.y.shape[-2:]))
 
     def finish(problem: Problem, solution: Solution, ids: Array | None) -> Estimates:
@@ -66,10 +67,7 @@ def _fit(given: Data, ids: Array | None, *, form: Form, cov: Any) -> tuple:
 
 def _checked_fit(rows: dict[str, Any], given: Data, form: Form, cov: Any, check: bool) -> Fit:
     cov, ids = _covariance(cov, rows)
-    estimates, failed = _fit(
-        given if ids is not None else _arguments.borrowing(given), ids, form=form, cov=cov
-    )
-    _bad_values.check(check, failed, given, form)
+    estimates = _eager.run(_fit, given._replace(clusters=ids), form, check, cov=cov)
     return Fit(estimates, frames.column_names(rows["X"]))
 
 
@@ -226,6 +224,4 @@ def diagnostics(
     array([0.5, 0.4, 0.3, 0.8])
     """
     given, form = _arguments.data(X, y, w, ridge), _arguments.form(intercept, multi_target)
-    result, failed = _diagnostics(_arguments.borrowing(given), form=form)
-    _bad_values.check(check, failed, given, form)
-    return owned(result)
+    return owned(_eager.run(_diagnostics, given, form, check))

@@ -82,6 +82,7 @@ class Problem:
     ones: bool = static(False)  # its column is not in X
     # The targets are separate problems: a bad one gets NaN coefficients and spoils no other.
     separate: bool = static(False)
+    hasty: bool = static(False)  # stop after the fast pass, and leave the rest UNSETTLED
     single: bool = static(False)  # results are rounded to float32
     tolerance: float = static(1e-13)  # of the rank decision
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import Array
 
-from . import _arguments, _bad_values
+from . import _arguments, _bad_values, _eager
 from ._arguments import Data, Form
 from ._arrays import entry_point, owned
 from ._problem import Problem, Solution
@@ -59,6 +59,4 @@ def solve(
     """
     given, form = _arguments.data(X, y, w, ridge), _arguments.form(intercept, multi_target)
     with_status = _arguments.flag("return_status", return_status)
-    result, failed = _solve(_arguments.borrowing(given), form=form, with_status=with_status)
-    _bad_values.check(check, failed, given, form)
-    return owned(result)
+    return owned(_eager.run(_solve, given, form, check, with_status=with_status))

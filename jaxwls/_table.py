@@ -28,7 +28,8 @@ def compact(fit: Any) -> str:
     if status.ndim:
         return f"Fit(batch={status.shape}, coef shape={tuple(fit.coef.shape)}, {_counts(status)})"
     coef = np.array2string(to_host(fit.coef), precision=4, threshold=12, separator=", ")
-    return f"Fit(coef={' '.join(coef.split())}, nobs={int(fit.nobs)}, status={Status(int(status)).name})"
+    name = Status(int(status)).name
+    return f"Fit(coef={' '.join(coef.split())}, nobs={int(fit.nobs)}, status={name})"
 
 
 def _grid(header: list[str], labels: list[str], columns: list[np.ndarray]) -> list[str]:

@@ -77,6 +77,13 @@ def test_float64_at_the_edges_of_its_range():
     np.testing.assert_allclose(coef, [exact_coef(*problem) for problem in problems], rtol=1e-12)
 
 
+def test_heavy_rows_that_repeat_in_x_and_disagree_in_y():
+    X, y, w = sample(7, 6, N, P)
+    X[:, 3], w[:, [3, 9]] = X[:, 9], w[:, [3, 9]] * 1e16
+    for coef, *problem in zip(jaxwls.solve(X, y, w), X, y, w, strict=True):
+        assert_near(coef, exact_coef(*problem), 1e-6)
+
+
 def dependent_problems():
     rng = np.random.default_rng(3)
     _, y, w = sample(3, N, P)

@@ -1,4 +1,4 @@
-"""The Triton kernels, as far as they can be tested without a GPU. With one, every test uses them."""
+"""The Triton kernels, as far as they can be tested without a GPU. With one, all tests use them."""
 
 import os
 import subprocess

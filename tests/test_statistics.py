@@ -100,7 +100,15 @@ def test_leave_one_out_equals_refitting_in_value_and_gradient(p):
 
 
 def test_gradients_of_every_statistic_match_differences():
-    names = "cov stderr pvalues adj_r_squared f_statistic reml_log_likelihood bic".split()
+    names = [
+        "cov",
+        "stderr",
+        "pvalues",
+        "adj_r_squared",
+        "f_statistic",
+        "reml_log_likelihood",
+        "bic",
+    ]
     direction = sample(2, 30, 3)
 
     def statistics(t):

@@ -59,7 +59,7 @@ def test_working_memory(X, y, w, limit):
 @pytest.mark.parametrize("ridge", ["none", "scalar", "per column"])
 def test_wide_equals_the_primal(ridge):
     X, y, w = sample(1, 3, 9, 80)
-    X[0, 3], X[1, 2], X[2, :, 5] = X[0, 4], np.nan, 1e6 + np.arange(9)
+    X[0, 3], X[1, 2], X[2, :, 5] = X[0, 4], np.nan, 1e9 * X[2, :, 5]
     w[1, 1:3] = 0
     ridges = {
         "none": 0.0,
@@ -70,7 +70,7 @@ def test_wide_equals_the_primal(ridge):
 
     def run(cov, X, y, w):
         fit = jaxwls.fit(X, y, w, cov=cov, **options)
-        return jnp.sin(fit.coef[:2]).sum(), (fit.coef, fit.df_resid + 1, fit.rank, fit.status)
+        return jnp.sin(fit.coef).sum(), (fit.coef, fit.df_resid + 1, fit.rank, fit.status)
 
     dual, primal = (
         in_float64(
@@ -80,7 +80,7 @@ def test_wide_equals_the_primal(ridge):
     )
     assert_near(dual[1], primal[1], 1e-8)
     assert_near(dual[0][0], primal[0][0], 1e-8)
-    assert_near(dual[0][1][w[:, 0] > 0] * w + 1, primal[0][1] * w + 1, 1e-8)
+    assert_near(dual[0][1] * w + 1, primal[0][1] * w + 1, 1e-8)
 
 
 def series(seed, n):

@@ -1,4 +1,4 @@
-"""`solve` under JAX's transformations. The design has calendar years, so float32 work would show."""
+"""`solve` under JAX's transformations. The design has calendar years, so float32 would show."""
 
 import jax
 import jax.numpy as jnp

@@ -82,7 +82,7 @@ def assert_near(got, want, tolerance):
     assert all(error <= tolerance for error in errors), errors
 
 
-STATISTICS = "coef rank nobs rss df_resid stderr r_squared log_likelihood".split()
+STATISTICS = ["coef", "rank", "nobs", "rss", "df_resid", "stderr", "r_squared", "log_likelihood"]
 
 
 def assert_same_statistics(got, want, tolerance):

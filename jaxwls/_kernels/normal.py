@@ -5,7 +5,6 @@ those of X·F, which is nearly orthonormal, and so corrects the factor F itself 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax

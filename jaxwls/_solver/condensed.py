@@ -9,7 +9,8 @@ from .. import _kernels
 from .._algebra import matmul, only
 from .._problem import INVALID_INPUT, Problem, Solution
 from . import primal
-from .summary import Summary, even_rows, redo
+from .flagged import Chunk, redo
+from .summary import Summary, even_rows
 
 
 def summarise(problem: Problem) -> Summary:
@@ -26,12 +27,14 @@ def summarise(problem: Problem) -> Summary:
     def slow() -> Summary:
         solution = _kernels.refine(problem, first, True)
         flagged = primal.doubtful(problem, solution.status)
-        return redo(problem, flagged, from_factor(solution), lambda summary, _: summary)
+        return redo(problem, flagged, from_factor(solution), Chunk.summary)
 
     first = _kernels.fast_pass(problem, True)
     if 0 in (problem.n, *problem.batch):
         return from_factor(first)
-    return lax.cond(primal.unfinished(problem, first.status), slow, lambda: from_factor(first))
+    return lax.cond(
+        primal.unfinished(problem, first.status).any(), slow, lambda: from_factor(first)
+    )
 
 
 def as_problem(summary: Summary, like: Problem, **changes: Any) -> Problem:

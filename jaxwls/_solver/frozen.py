@@ -46,7 +46,7 @@ def _freeze(fun: Callable[[Problem, Axes], Any], problem: Problem, split_rows: b
 
 def _solve(problem: Problem, axes: Axes, full: bool, in_dual: bool) -> Solution:
     if in_dual:
-        return dual.solve(problem, full)
+        return dual.solve(problem.replace(hasty=False), full)
     if axes:
         whole = condensed.gathered(problem, axes)
         solution = primal.solve(condensed.as_problem(whole, problem), full)

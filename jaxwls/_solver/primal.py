@@ -10,7 +10,8 @@ from .. import _kernels
 from .._algebra import only, short_sum
 from .._problem import INVALID_INPUT, OK, RANK_DEFICIENT, UNSETTLED, Problem, Solution
 from . import careful
-from .summary import Summary, pick, redo
+from .flagged import Chunk, redo
+from .polish import polish
 
 
 def trimmed(solution: Solution, full: bool) -> Solution:
@@ -43,9 +44,9 @@ def doubtful(problem: Problem, status: Array) -> Array:
 
 
 def unfinished(problem: Problem, status: Array) -> Array:
-    """Whether any problem may need more than the fast pass."""
+    """The problems that may need more than the fast pass."""
     more = status >= UNSETTLED
-    return (more | (status == RANK_DEFICIENT) if _may_underflow(problem) else more).any()
+    return more | (status == RANK_DEFICIENT) if _may_underflow(problem) else more
 
 
 def _empty_status(first: Solution) -> Array:
@@ -54,11 +55,12 @@ def _empty_status(first: Solution) -> Array:
 
 
 def _solve_stack(problem: Problem, full: bool) -> Solution:
-    def finish(summary: Summary, index: tuple) -> Solution:
-        ridge = None if problem.ridge is None else pick(problem.penalty(), index)
-        rounding = problem.rounding
-        tolerance = jnp.asarray(problem.tolerance) if rounding is None else pick(rounding, index)
-        return trimmed(careful.solve(summary, ridge, tolerance, problem.intercept), full)
+    def finish(chunk: Chunk) -> Solution:
+        ridge = None if problem.ridge is None else chunk.pick(problem.penalty())
+        rounding, summary = problem.rounding, chunk.summary()
+        tolerance = jnp.asarray(problem.tolerance) if rounding is None else chunk.pick(rounding)
+        solution = careful.solve(summary, ridge, tolerance, problem.intercept)
+        return trimmed(polish(chunk, solution, summary.rows, ridge), full)
 
     def slow() -> Solution:
         solution = trimmed(_kernels.refine(problem, first, full), full)
@@ -68,7 +70,10 @@ def _solve_stack(problem: Problem, full: bool) -> Solution:
     first = _kernels.fast_pass(problem, full)
     if 0 in (problem.n, problem.P, *problem.batch):  # nothing to solve, so a flag is a bad value
         return trimmed(first._replace(status=_empty_status(first)), full)
-    return lax.cond(unfinished(problem, first.status), slow, lambda: trimmed(first, full))
+    more = unfinished(problem, first.status)
+    if problem.hasty:
+        return trimmed(first._replace(status=jnp.where(more, UNSETTLED, first.status)), full)
+    return lax.cond(more.any(), slow, lambda: trimmed(first, full))
 
 
 def solve(problem: Problem, full: bool) -> Solution:

@@ -31,6 +31,10 @@ def factor(problem: Problem, solution: Solution) -> Array:
     return jnp.where(solution.kept[..., None, :], derivative.basis(problem, solution), 0)
 
 
+def _stored_lengths(problem: Problem, solution: Solution) -> Array:
+    return jnp.broadcast_to(solution.subspace.lengths, (*solution.status.shape, problem.n))
+
+
 def _lengths(problem: Problem, solution: Solution) -> Array:
     X = clean_rows(problem)[0]
     return (X * derivative.apply_inverse(problem, solution, X.mT).mT).sum(-1)
@@ -44,7 +48,7 @@ def leverage(problem: Problem, solution: Solution) -> tuple[Array, Array]:
     )
     if F is None:
         X = clean_rows(problem)[0]
-        lengths = _kernels.accelerated(lambda _, s: s.subspace.lengths, _lengths, problem, solution)
+        lengths = _kernels.accelerated(_stored_lengths, _lengths, problem, solution)
         fitted = only(jnp.isfinite(problem.X).all(-1), matmul(X, coef), jnp.nan)
     else:
         lengths, fitted = _kernels.lengths_and_fitted(rows, F, coef)

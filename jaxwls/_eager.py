@@ -1,0 +1,41 @@
+"""Run an entry point with its checks, and make that cheap when it is called outside `jit`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from . import _arguments, _bad_values
+from ._arguments import Data, Form
+from ._arrays import is_known, is_true
+from ._arrays.borrow import borrow
+
+# Signatures that have needed more than the fast pass. JAX keeps far more for each of them.
+_demanding: set[tuple] = set()
+
+
+def run(entry: Callable[..., tuple], given: Data, form: Form, check: Any, **options: Any) -> Any:
+    """`entry(given, form=form, **options)` returns its result and whether any problem failed.
+
+    The careful solver is most of the time to compile, and is rarely needed. A checked call waits
+    for its status anyway, so it first tries without.
+    """
+    arrays = [a for a in given if a is not None and type(a) is not float]
+    passed = given
+    if all(isinstance(a, np.ndarray) for a in arrays):
+        passed = given._replace(X=borrow(given.X), y=borrow(given.y), w=borrow(given.w))
+    if _arguments.flag("check", check) and all(map(_is_plain, arrays)):
+        signature = entry, form, *((a.shape, a.dtype) for a in arrays)
+        if signature not in _demanding:
+            result, failed = entry(passed, form=form._replace(hasty=True), **options)
+            if is_known(failed) and not is_true(failed):
+                return result
+            _demanding.add(signature)
+    result, failed = entry(passed, form=form, **options)
+    _bad_values.check(check, failed, given, form)
+    return result
+
+
+def _is_plain(array: Any) -> bool:
+    return not isinstance(array, jax.core.Tracer)
