@@ -72,7 +72,9 @@ def each_problem(fun: Callable[..., Any], rank: int, *args: Any) -> Any:
     leaves, tree = jax.tree.flatten(args)
     axes = [0 if len(a) == size else None for a in leaves]
     leaves = [a if axis == 0 else a[0] for a, axis in zip(leaves, axes, strict=True)]
-    return jax.vmap(lambda *a: each_problem(fun, rank - 1, *tree.unflatten(a)), axes)(*leaves)
+    return jax.vmap(lambda *a: each_problem(fun, rank - 1, *jax.tree.unflatten(tree, a)), axes)(
+        *leaves
+    )
 
 
 def gather(ids: Array, values: Array) -> Array:

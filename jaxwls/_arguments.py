@@ -126,7 +126,7 @@ def is_single(*arrays: Array | None) -> bool:
     sizes = [
         a.dtype.itemsize for a in arrays if a is not None and jnp.issubdtype(a.dtype, jnp.floating)
     ]
-    return max(sizes) < 8 if sizes else not jax.config.jax_enable_x64
+    return max(sizes) < 8 if sizes else not jax.enable_x64.value
 
 
 def to_problem(given: Data, form: Form, **others: tuple[Array, int]) -> tuple:

@@ -30,7 +30,7 @@ def backend_name() -> str:
     """
     if portable_only.value:
         return "portable"
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     if not isinstance(device, jax.Device):
         device = jax.local_devices(backend=device)[0]
     is_cuda = "cuda" in device.client.platform_version.lower()

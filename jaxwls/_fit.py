@@ -153,7 +153,7 @@ def _rolling(
     if decay.ndim:
         raise ValueError(f"decay must be a scalar, but has shape {decay.shape}; vmap over it")
     (problem,) = _arguments.to_problem(given, form)
-    options = {"window": window, "cov": cov, "multi_target": form.multi_target}
+    options: dict[str, Any] = {"window": window, "cov": cov, "multi_target": form.multi_target}
     estimates = in_float64(functools.partial(windows.fit_windows, **options), problem, decay)
     return estimates, _bad_values.any_invalid(estimates.status)
 

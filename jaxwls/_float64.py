@@ -85,7 +85,7 @@ def in_float64(fun: Callable[..., Any], *args: Any, **properties: Any) -> Any:
 
     def flat(*leaves: Any) -> list:
         nonlocal result_tree
-        results, result_tree = jax.tree.flatten(fun(*tree.unflatten(leaves)))
+        results, result_tree = jax.tree.flatten(fun(*jax.tree.unflatten(tree, leaves)))
         return results
 
     results = Region(flat, _backend.portable_only.value, **properties)(*leaves)
@@ -100,7 +100,7 @@ def linear_map(
     Unlike `custom_vjp`, this keeps forward mode, and the custom rules inside both functions.
     """
     fixed_tree = jax.tree.structure(fixed)
-    count = fixed_tree.num_leaves
+    count = len(jax.tree.leaves(fixed))
     result_tree = None
 
     def recorded(fixed: Any, value: Any) -> Any:
@@ -111,7 +111,7 @@ def linear_map(
 
     def transposed(*leaves: Any) -> list:
         cotangent = jax.tree.unflatten(result_tree, leaves[count:])  # type: ignore[arg-type]
-        return jax.tree.leaves(backward(fixed_tree.unflatten(leaves[:count]), cotangent))
+        return jax.tree.leaves(backward(jax.tree.unflatten(fixed_tree, leaves[:count]), cotangent))
 
     return in_float64(recorded, fixed, value, transposed=transposed, fixed=count)
 
@@ -130,10 +130,10 @@ def moving(tangents: Any) -> Any:
 def sparse_jvp(fun: Callable[..., Any], primals: tuple, tangents: tuple) -> tuple[Any, Any]:
     """`jax.jvp`, holding fixed the leaves whose tangent is None: a made-up zero can become NaN."""
     leaves, tree = jax.tree.flatten(primals)
-    slopes = tree.flatten_up_to(tangents)
+    slopes = tree.flatten_up_to(tangents)  # type: ignore[attr-defined]
     places = [i for i, slope in enumerate(slopes) if slope is not None]
     return jax.jvp(
-        lambda *some: fun(*tree.unflatten(_replace(leaves, places, some))),
+        lambda *some: fun(*jax.tree.unflatten(tree, _replace(leaves, places, some))),
         [leaves[i] for i in places],
         [slopes[i] for i in places],
     )
@@ -196,11 +196,11 @@ def _batch(args: Sequence[Any], axes: Sequence[int | None], *, region: Region, *
 
     in_axes = [None if axis is None else 0 for axis in axes]
     transposed = None
-    if region.transposed and None not in in_axes[region.fixed :]:
+    if (original := region.transposed) and None not in in_axes[region.fixed :]:
 
         def transposed(*flat: Any) -> list:
             mapped = in_axes[: region.fixed] + [0] * (len(flat) - region.fixed)
-            return jax.vmap(region.transposed, mapped)(*flat)  # type: ignore[arg-type]
+            return jax.vmap(original, mapped)(*flat)
 
     fun = jax.vmap(region.traced, in_axes)
     results = region.derive(fun, transposed=transposed, fixed=region.fixed)(*args)

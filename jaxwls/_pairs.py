@@ -40,7 +40,7 @@ def from_bits(tree: Any) -> Any:
 
 
 class Pair(NamedTuple):
-    high: Array  # the value, rounded
+    high: Any  # the value, rounded
     low: Any  # the remainder; None if `high` is float64
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
 
@@ -55,7 +55,7 @@ def partitioned(
     has_rows = [rows and rule.over_rows is not None for _, rows in rule.operands]
     whole: list[str] = []
 
-    def factors(aval: Any, rows: bool) -> tuple[str, ...]:
+    def factors(aval: Any, rows: bool) -> ArrayMapping:
         names = []
         for axis, size in enumerate(aval.shape):
             if axis < free and size > 1:
@@ -65,7 +65,7 @@ def partitioned(
             else:
                 whole.append(f"whole{len(whole)}")
                 names.append(whole[-1])
-        return tuple(names)
+        return ArrayMapping(*names)
 
     operand_factors = [factors(a, rows) for a, rows in zip(inputs, has_rows, strict=True)]
     result_factors = [factors(a, False) for a in outputs]

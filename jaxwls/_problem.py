@@ -88,7 +88,8 @@ class Problem:
 
     def replace(self, **changes: Any) -> "Problem":
         sources = {name: s for name, s in (self.sources or {}).items() if name not in changes}
-        return dataclasses.replace(self, **({"sources": sources or None} | changes))
+        changes.setdefault("sources", sources or None)
+        return dataclasses.replace(self, **changes)
 
     def transposing(self, name: str, array: Array, live: Array | None = None) -> "Problem":
         """The problem whose X or y is the transpose of `array`, with zeros for rows not `live`."""

@@ -23,8 +23,10 @@ from ._statistics import digest
 from ._statistics.digest import Digest
 from ._statistics.estimates import Estimates, estimate
 
+State = Any  # a `Digest` with a `Pair` for each of its float arrays
 
-def _store(rows: Digest, single: bool) -> Digest:
+
+def _store(rows: Digest, single: bool) -> State:
     """Pairs in either dtype, so that a float64 state survives being rounded to float32."""
 
     def pair(values: Array) -> Any:
@@ -39,7 +41,7 @@ def _store(rows: Digest, single: bool) -> Digest:
     return jax.tree.map(pair, rows)
 
 
-def _load(state: Digest) -> Digest:
+def _load(state: State) -> Digest:
     def value(leaf: Any) -> Array:
         if not isinstance(leaf, Pair):
             return leaf
@@ -48,12 +50,12 @@ def _load(state: Digest) -> Digest:
     return jax.tree.map(value, state, is_leaf=lambda leaf: isinstance(leaf, Pair))
 
 
-def _with_rank(state: Digest, rank: int) -> Digest:
+def _with_rank(state: State, rank: int) -> State:
     return jax.tree.map(lambda a: a[(None,) * (rank - state.summary.invalid.ndim)], state)
 
 
 @entry_point
-def _update(state: Digest, rounding: Array, given: Data, *, form: Form) -> tuple:
+def _update(state: State, rounding: Array, given: Data, *, form: Form) -> tuple:
     problem, invalid = _arguments.to_problem(given, form, stream=(state.summary.invalid, 0))
     P, columns = state.summary.rows.high.shape[-2:]
     if (problem.P, problem.k) != (P, columns - P):
@@ -61,9 +63,9 @@ def _update(state: Digest, rounding: Array, given: Data, *, form: Form) -> tuple
             f"the stream is for {P - form.intercept} columns and {columns - P} target(s), but got "
             f"X of shape {given.X.shape} and y of shape {given.y.shape}"
         )
-    single = not jax.config.jax_enable_x64
+    single = not jax.enable_x64.value
 
-    def finish(problem: Problem, summary: Summary, state: Digest) -> tuple:
+    def finish(problem: Problem, summary: Summary, state: State) -> tuple:
         merged = digest.merge(_load(state), digest.of_problem(problem, summary))
         return _store(merged, single), summary.invalid.any()
 
@@ -73,7 +75,7 @@ def _update(state: Digest, rounding: Array, given: Data, *, form: Form) -> tuple
 
 @entry_point
 def _merge(first: tuple, second: tuple) -> tuple:
-    (a, a_rounding), (b, b_rounding), single = first, second, not jax.config.jax_enable_x64
+    (a, a_rounding), (b, b_rounding), single = first, second, not jax.enable_x64.value
     invalid, _ = _arguments.aligned(stream=(a.summary.invalid, 0), other=(b.summary.invalid, 0))
     states = _with_rank(a, invalid.ndim), _with_rank(b, invalid.ndim)
     merged = in_float64(lambda a, b: _store(digest.merge(_load(a), _load(b)), single), *states)
@@ -81,7 +83,7 @@ def _merge(first: tuple, second: tuple) -> tuple:
 
 
 @entry_point
-def _fit(state: Digest, rounding: Array, ridge: Any, *, form: Form, cov: str | None) -> tuple:
+def _fit(state: State, rounding: Array, ridge: Any, *, form: Form, cov: str | None) -> tuple:
     X, y = jnp.split(state.summary.rows.high, [state.summary.rows.high.shape[-2]], -1)
     given = Data(X[..., form.intercept :], y, None, ridge)
     (shaped,) = _arguments.to_problem(given, form._replace(multi_target=True))
@@ -91,7 +93,7 @@ def _fit(state: Digest, rounding: Array, ridge: Any, *, form: Form, cov: str | N
     def finish(problem: Problem, solution: Solution, behind: tuple) -> Estimates:
         return estimate(problem, solution, cov, form.multi_target, behind)
 
-    def compute(like: Problem, state: Digest, rounding: Array) -> Estimates:
+    def compute(like: Problem, state: State, rounding: Array) -> Estimates:
         rows = _load(state)
         summary, rounding = jax.lax.stop_gradient(
             (rows.summary, rounding[(None,) * (rank - rounding.ndim)])
@@ -118,7 +120,7 @@ class Stream:
     array([0.5, 1.6])
     """
 
-    _state: Digest
+    _state: State
     # The rank tolerance of the coarsest chunk. Its dtype is that of the results; it starts weak,
     # so the first chunk decides that, in a `scan` too.
     _rounding: Any
@@ -143,7 +145,7 @@ class Stream:
         k = 1 if num_targets is None else _arguments.whole_number("num_targets", num_targets, 1)
 
         def zeros(*shape: int) -> Any:
-            return Pair(*(np.zeros((*batch_shape, *shape)) for _ in range(2)))
+            return Pair._make(np.zeros((*batch_shape, *shape)) for _ in range(2))
 
         invalid: Any = np.zeros(batch_shape, bool)
         summary = Summary(zeros(P, P + k), zeros(P, P), zeros(k), zeros(), invalid)

@@ -150,7 +150,7 @@ FIELDS = {
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler to read jaxlib's header")
 def test_offsets_match_jaxlibs_header():
     checks = [
-        f'_Static_assert(offsetof(struct XLA_FFI_{struct}, {field}) == {getattr(xla, name)}, "{name}");'
+        f'_Static_assert(offsetof(struct XLA_FFI_{struct}, {field}) == {getattr(xla, name)}, "");'
         for struct, fields in FIELDS.items()
         for field, name in re.findall(r"(\S+)=(\S+)", fields)
     ]

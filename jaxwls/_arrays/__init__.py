@@ -33,7 +33,7 @@ def _accept(name: str, value: Any) -> Any:
     if frames.is_frame(value):
         return frames.to_numpy(name, value)
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(np.promote_types(value.dtype, np.float32)).filled(np.nan)
+        value = np.ma.filled(value.astype(np.promote_types(value.dtype, np.float32)), np.nan)
     try:
         array = np.asarray(value)
     except jax.errors.TracerArrayConversionError:
@@ -99,7 +99,7 @@ def entry_point(fun: Callable[..., Any]) -> Callable[..., Any]:
 
             return tensors.call(jitted, args, static)
         if has_jax:
-            if others and not jax.config.jax_enable_x64:
+            if others and not jax.enable_x64.value:
                 args = jax.tree.map(_narrowed, args, is_leaf=lambda a: isinstance(a, Pair))
             return jitted(*args, **static)
         with jax.core.eval_context(), jax.enable_x64(True):

@@ -30,16 +30,17 @@ def inverse_factor(G: Array) -> Array:
     """Upper triangular F with FF' = G⁻¹; NaN if G is not positive definite."""
     P = G.shape[-1]
     if not 0 < P <= UNROLLED_COLUMNS:
-        L = lax.linalg.cholesky(G, symmetrize_input=False)
+        lower = lax.linalg.cholesky(G, symmetrize_input=False)
         identity = jnp.broadcast_to(jnp.eye(P), G.shape)
-        return lax.linalg.triangular_solve(L, identity, left_side=True, lower=True).mT
-    L_, F = {}, {(i, j): jnp.zeros(G.shape[:-2]) for i in range(P) for j in range(P)}
+        return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True).mT
+    L: dict[tuple[int, int], Array] = {}
+    F = {(i, j): jnp.zeros(G.shape[:-2]) for i in range(P) for j in range(P)}
     for j in range(P):
-        F[j, j] = 1 / jnp.sqrt(G[..., j, j] - sum(L_[j, t] ** 2 for t in range(j)))
+        F[j, j] = 1 / jnp.sqrt(G[..., j, j] - sum(L[j, t] ** 2 for t in range(j)))
         for i in range(j + 1, P):
-            L_[i, j] = (G[..., i, j] - sum(L_[i, t] * L_[j, t] for t in range(j))) * F[j, j]
+            L[i, j] = (G[..., i, j] - sum(L[i, t] * L[j, t] for t in range(j))) * F[j, j]
         for i in range(j):
-            F[i, j] = -sum(L_[j, t] * F[i, t] for t in range(i, j)) * F[j, j]
+            F[i, j] = -sum(L[j, t] * F[i, t] for t in range(i, j)) * F[j, j]
     return jnp.stack(list(F.values()), -1).reshape(G.shape)
 
 

@@ -103,7 +103,8 @@ def _reduce(problem: Problem, live: Array, pick: bool) -> tuple[Solution, Array]
     """The solution in reduced coordinates, and the largest inflation of a span."""
     *batch, n, p = problem.X.shape
     no_target = jnp.zeros((*(1,) * len(batch), p, 1), jnp.float32)
-    blocks, spans, picks, hidden, usable, inflation = [], [], [], 0, True, jnp.zeros(())
+    blocks, spans, picks = [], [], []
+    hidden, usable, inflation = jnp.zeros((), int), jnp.ones((), bool), jnp.zeros(())
     for S, ridge in _metrics(problem):
         hidden += (ridge[..., 0] > 0) * ((S > 0).sum(-1) - n * (1 + pick))
         shape = jnp.broadcast_shapes(tuple(batch), S.shape[:-1], ridge.shape[:-1])

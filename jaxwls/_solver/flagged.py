@@ -34,13 +34,13 @@ def _sizes(problem: Problem) -> tuple[int, int]:
 
 class Chunk(NamedTuple):
     problem: Problem
-    index: tuple[Array, ...]  # of its problems in the batch
+    places: tuple[Array, ...]  # of its problems in the batch
     sorted_rows: tuple[Array, Array] | None
     tile: int
 
     def pick(self, array: Array, *rows: Array) -> Array:
         """The chunk's entries of an array, which is not broadcast to the batch for this."""
-        places = [i * (size > 1) for i, size in zip(self.index, array.shape, strict=False)]
+        places = [i * (size > 1) for i, size in zip(self.places, array.shape, strict=False)]
         if not places:
             return array[rows] if rows else array[None]
         places = [i[:, None] if rows else i for i in places]
@@ -51,7 +51,7 @@ class Chunk(NamedTuple):
 
         A tile is a `Problem`, and a mask of its rows that are factors.
         """
-        problem, size = self.problem, len(self.index[0]) if self.index else 1
+        problem, size = self.problem, len(self.places[0]) if self.places else 1
         begin, end = jnp.zeros(size, int), jnp.full(size, problem.n)
         if self.sorted_rows:
             begin, end = self.pick(self.sorted_rows[1]).T

@@ -31,10 +31,10 @@ _TRAILING = {
 def _freeze(fun: Callable[[Problem, Axes], Any], problem: Problem, split_rows: bool) -> Any:
     problem = lax.stop_gradient(problem.replace(moments=None))
     tree = jax.tree.structure(problem)
-    pack = (lambda result: result) if jax.config.jax_enable_x64 else to_bits
+    pack = (lambda result: result) if jax.enable_x64.value else to_bits
 
     def over_rows(axes: Axes) -> Callable[..., list]:
-        return lambda *leaves: jax.tree.leaves(pack(fun(tree.unflatten(leaves), axes)))
+        return lambda *leaves: jax.tree.leaves(pack(fun(jax.tree.unflatten(tree, leaves), axes)))
 
     names = [path[0].name for path, _ in jax.tree.leaves_with_path(problem)]
     operands = tuple(

@@ -35,7 +35,7 @@ def of_rows(problem: Problem, factors: Array | None = None) -> Summary:
     fine = jnp.isfinite(X).all(-1) & jnp.isfinite(w) & (w > 0)
     fine &= problem.separate or jnp.isfinite(y).all(-1)
     X, y, roots = only(fine, X), only(fine, y), jnp.sqrt(jnp.where(fine, w, 0))
-    if factors is None:
+    if factors is None or problem.witness is None:
         witness = even_rows(X)
     else:  # evening out a factor would turn its rounding noise into rank
         witness = only(factors, problem.witness, even_rows(only(~factors, X)))

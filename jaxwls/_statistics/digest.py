@@ -29,7 +29,7 @@ def _slope_only(values: Array) -> Array:
     return jnp.zeros_like(values)
 
 
-_slope_only.defjvp(lambda values, slopes: (_slope_only(*values), *slopes))
+_slope_only.defjvp(lambda values, slopes: (_slope_only(values[0]), slopes[0]))
 
 
 def broadcast(digest: Digest, batch: tuple[int, ...]) -> Digest:
@@ -42,8 +42,9 @@ def of_problem(problem: Problem, summary: Summary) -> Digest:
     weighted = X.mT * w[..., None, :]
     moments = jnp.concatenate([matmul(weighted, X), matmul(weighted, y)], -1)
     squares = (w[..., None] * y**2).sum(-2)
-    *sums, levels = _kernels.totals(problem)
-    totals = Totals(*map(finite, sums), levels)  # `summary.invalid` remembers a bad value
+    totals = _kernels.totals(problem)
+    # `summary.invalid` remembers a bad value.
+    totals = jax.tree.map(finite, totals)._replace(levels=totals.levels)
     return broadcast(
         Digest(summary, _slope_only(moments), _slope_only(squares), totals), problem.batch
     )

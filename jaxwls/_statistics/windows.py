@@ -124,7 +124,7 @@ def _rows_by_block(problem: Problem, plan: Plan, offsets: np.ndarray) -> Problem
 def _digest_runs(problem: Problem, plan: Plan, log_decay: Array) -> Digest:
     blocks = _rows_by_block(problem, plan, np.arange(plan.block))
     blocks = blocks.replace(
-        w=blocks.w * jnp.exp(log_decay[..., None] * np.arange(plan.block)[::-1])
+        w=blocks.weights() * jnp.exp(log_decay[..., None] * np.arange(plan.block)[::-1])
     )
     factors = summary.condense(summary.of_rows(lax.stop_gradient(blocks)))
     spans = Span(
@@ -153,7 +153,7 @@ def fit_windows(
     raw = _rows_by_block(problem, plan, offsets)
     raw = jax.tree.map(lambda a: jnp.expand_dims(a, rank + 1), raw)
     fading = jnp.where(possible, jnp.exp(log_decay * age * inside), jnp.nan)
-    raw = raw.replace(w=jnp.where(inside, raw.w * fading, 0))
+    raw = raw.replace(w=jnp.where(inside, raw.weights() * fading, 0))
     totals, leftover = _kernels.totals(raw), jnp.zeros(())
     windows = raw.replace(ridge=jax.tree.map(lambda a: a[None, ..., None, :], problem.ridge))
 
@@ -174,7 +174,7 @@ def fit_windows(
         windows = windows.replace(
             X=stacked(X, raw.X),
             y=stacked(y, raw.y),
-            w=stacked(w, raw.w),
+            w=stacked(w, raw.weights()),
             witness=runs.summary.witness,
             moments=runs.moments * fading[..., None],
         )

@@ -55,7 +55,8 @@ def compiled(function: Callable[..., Any]) -> Any:
     *args, result = (_numba_type(h) for h in function.__annotations__.values())
     # Numba's disk cache watches a function's own file only, but also goes by its name.
     function.__qualname__ = f"{function.__name__}_{_version()}"
-    build = functools.partial(numba.cfunc, result(*args), _nrt=False, error_model="numpy")
+    cfunc: Any = numba.cfunc
+    build = functools.partial(cfunc, result(*args), _nrt=False, error_model="numpy")
     with _collector_paused():
         try:
             return build(cache=True)(function)

@@ -118,7 +118,7 @@ def _buffer(frame: int, field: int, position: int) -> Buffer:
             problems *= dims[axis]
         else:
             size *= dims[axis]
-    array = word(buffer, DATA), np.int64(as_ints(buffer + DTYPE)[0])
+    array = word(buffer, DATA), as_ints(buffer + DTYPE)[0] + 0
     return Buffer(array, dims, rank, problems, size)
 
 
