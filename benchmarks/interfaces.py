@@ -12,8 +12,17 @@ from .structure import by_segments
 from .tools import milliseconds, problems, row, size, table, to_jax, to_torch
 
 
+@jax.custom_jvp
+def invert(A):
+    return jax_cholesky(A, jnp.eye(len(A), dtype=A.dtype))
+
+
+# Faster than JAX's own derivative, whose concurrent LAPACK calls can also deadlock on a CPU.
+invert.defjvps(lambda change, inverse, _: -inverse @ change @ inverse)
+
+
 def inverse_and_residuals(X, y, w):
-    inverse = jax_cholesky((X.T * w) @ X, jnp.eye(X.shape[1], dtype=X.dtype))
+    inverse = invert((X.T * w) @ X)
     coef = inverse @ (X.T @ (w * y))
     return inverse, coef, y - X @ coef
 

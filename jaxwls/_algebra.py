@@ -8,20 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from . import _backend
 from ._problem import Problem, wide
 
 SHORT = 10
 
 
 def matmul(A: Array, B: Array) -> Array:
-    """A @ B in float64. Short sums are spelt out, so that they fuse with their neighbours."""
+    """A @ B in float64. Thin products are spelt out, so that they fuse with their neighbours."""
     A, B = wide(A), wide(B)
-    inner = A.shape[-1]
-    if 0 < inner <= SHORT:
-        return sum(
-            (A[..., i, None] * B[..., i, None, :] for i in range(1, inner)),
-            A[..., :1] * B[..., :1, :],
-        )
+    (rows, inner), columns = A.shape[-2:], B.shape[-1]
+    if 0 < inner <= SHORT and (columns == 1 or rows <= 2 * SHORT):
+        terms = (A[..., i, None] * B[..., i, None, :] for i in range(inner))
+        return functools.reduce(jnp.add, terms)
+    if columns == 1 and _backend.target.value == "cuda":  # there, a sum fuses with reading A
+        return (A * B.mT).sum(-1, keepdims=True)
     return A @ B
 
 

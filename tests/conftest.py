@@ -4,6 +4,8 @@ import jax
 import pytest
 
 jax.config.update("jax_enable_x64", False)
+# Compiling is nearly all of the suite's time, and the kernels are not XLA's to optimise.
+jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")

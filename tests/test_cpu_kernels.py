@@ -123,17 +123,15 @@ def test_concurrent_calls():
     np.testing.assert_array_equal(got, want * 50)
 
 
-def test_many_flagged_batches_in_one_program():
-    X, y, w = single(*sample(0, 4099, 8, 3))
+@pytest.mark.usefixtures("each_backend")
+def test_large_batches_side_by_side_do_not_deadlock():
+    X, y, w = single(*sample(0, 4099, 9, 6))
     X = X.at[..., 2].set(X[..., 1])
 
     def run(X):
-        return [
-            jaxwls.fit(X * s, y, w).reml_log_likelihood + 2 * np.log(s).item() for s in (1, 2, 4)
-        ]
+        return [jaxwls.fit(X * s, y, w).reml_log_likelihood + 5 * np.log(s).item() for s in (1, 2)]
 
-    first, *others = jax.jit(run)(X)
-    assert_near(tuple(others), (first, first), 1e-5)
+    assert_near(*jax.jit(run)(X), 1e-5)
 
 
 FIELDS = {

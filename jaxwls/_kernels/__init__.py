@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from .. import _backend
-from .._algebra import matmul
 from .._float64 import moving, sparse_jvp
 from .._problem import Moments, Problem, Solution, Totals, Triangle
 from . import normal, portable
@@ -92,14 +91,6 @@ def triangularise(A: Array, P: int, invert: bool = False) -> Triangle:
     return (_cpu(A, A[..., :P]) or portable).triangularise(A, P, invert)
 
 
-def invert(A: Array) -> Array:
-    """The inverse of a square matrix, with zeros in place of infinities."""
-    P = A.shape[-1]
-    both = jnp.concatenate([A, jnp.broadcast_to(jnp.eye(P), A.shape)], -1)
-    triangle = triangularise(both, P, True)
-    return matmul(triangle.inverse, triangle.top[..., P:])
-
-
 def pull_back(
     reference: Callable[..., tuple], wanted: list[bool], problem: Problem, *states: Array
 ) -> tuple:
@@ -145,6 +136,15 @@ def lengths_and_fitted(problem: Problem, basis: Array, coef: Array) -> list[Arra
     if (cpu := _cpu_for(problem)) and problem.n > 1:
         return accelerated(cpu.lengths_and_fitted, reference, *args)
     return reference(*args)
+
+
+def fitted(problem: Problem, coef: Array) -> Array:
+    """x'·coef for each row; not finite where x is not."""
+    if _cpu_for(problem) and problem.P <= FUSED_COLUMNS:
+        return lengths_and_fitted(
+            problem, jnp.zeros((*(1,) * (coef.ndim - 2), problem.P, problem.P)), coef
+        )[1]
+    return portable.lengths_and_fitted(problem, coef[..., :0], coef)[1]
 
 
 def score_moments(problem: Problem, basis: Array, coef: Array, power: int) -> Array:

@@ -4,6 +4,7 @@ The second step takes the moments of the residuals. For an ill-conditioned probl
 those of X·F, which is nearly orthonormal, and so corrects the factor F itself (Cholesky QR twice).
 """
 
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -26,13 +27,22 @@ from .limits import SMALLEST_MOMENT, limits
 UNROLLED_COLUMNS = 5
 
 
+def _by_library(G: Array) -> Array:
+    lower = lax.linalg.cholesky(G, symmetrize_input=False)
+    identity = jnp.broadcast_to(jnp.eye(G.shape[-1]), G.shape)
+    return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True).mT
+
+
+def _one_at_a_time(G: Array) -> Array:
+    """A batched LAPACK call waits on XLA's thread pool, so several at once can deadlock it."""
+    return lax.map(_by_library, G.reshape(math.prod(G.shape[:-2]), *G.shape[-2:])).reshape(G.shape)
+
+
 def inverse_factor(G: Array) -> Array:
     """Upper triangular F with FF' = G⁻¹; NaN if G is not positive definite."""
     P = G.shape[-1]
     if not 0 < P <= UNROLLED_COLUMNS:
-        lower = lax.linalg.cholesky(G, symmetrize_input=False)
-        identity = jnp.broadcast_to(jnp.eye(P), G.shape)
-        return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True).mT
+        return lax.platform_dependent(G, cpu=_one_at_a_time, default=_by_library)
     L: dict[tuple[int, int], Array] = {}
     F = {(i, j): jnp.zeros(G.shape[:-2]) for i in range(P) for j in range(P)}
     for j in range(P):

@@ -13,7 +13,6 @@ from .._algebra import (
     matmul,
     only,
     regrouped,
-    short_sum,
     summed,
     ungrouped,
 )
@@ -84,6 +83,9 @@ def triangularise(A: Array, P: int, invert: bool) -> Triangle:
     pivot's row moves to `top` and leaves zeros behind.
     """
     *batch, m, q = A.shape
+    if P == 0:
+        none = A[..., :0, :]
+        return Triangle(none, none.sum(-1).astype(jnp.int32), (A**2).sum(-2), none[..., :0])
 
     def step(t: Array, state: tuple) -> tuple:
         A, top, order, done, taken = state
@@ -122,7 +124,7 @@ def triangularise(A: Array, P: int, invert: bool) -> Triangle:
 def lengths_and_fitted(problem: Problem, basis: Array, coef: Array) -> list[Array]:
     """‖x'·basis‖² and x'·coef for each row. Where x is not finite, neither is x'·coef."""
     X, good = clean_rows(problem)[0], jnp.isfinite(problem.X).all(-1)
-    return [short_sum(matmul(X, basis) ** 2), only(good, matmul(X, coef), jnp.nan)]
+    return [(matmul(X, basis) ** 2).sum(-1), only(good, matmul(X, coef), jnp.nan)]
 
 
 def score_moments(problem: Problem, basis: Array, coef: Array, power: int) -> Array:
@@ -131,7 +133,7 @@ def score_moments(problem: Problem, basis: Array, coef: Array, power: int) -> Ar
     def sums(rows: Problem, basis: Array, coef: Array) -> Array:
         X, y, w = clean_rows(rows)
         Z = matmul(X, basis)
-        slack = 1 - w * short_sum(Z**2) if power else jnp.ones_like(w)
+        slack = 1 - w * (Z**2).sum(-1) if power else jnp.ones_like(w)
         slack = jnp.where(slack > LEAST_SLACK, slack, 0)
         weights = divide((w * (y - matmul(X, coef))[..., 0]) ** 2, slack**power)
         return only((slack > 0).all(-1), matmul(Z.mT * weights[..., None, :], Z), jnp.nan)

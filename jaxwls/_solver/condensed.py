@@ -10,6 +10,7 @@ from .._algebra import matmul, only
 from .._problem import INVALID_INPUT, Problem, Solution
 from . import primal
 from .flagged import Chunk, redo
+from .square import invert
 from .summary import Summary, even_rows
 
 
@@ -18,7 +19,7 @@ def summarise(problem: Problem) -> Summary:
     problem = problem.replace(ridge=None)
 
     def from_factor(solution: Solution) -> Summary:
-        R = only(solution.kept, _kernels.invert(solution.basis))
+        R = only(solution.kept, invert(solution.basis))
         rows = jnp.concatenate([R, matmul(R, solution.coef)], -1)
         # A trusted factor has no row that is only noise, so evened out it is its own witness.
         invalid = solution.status == INVALID_INPUT

@@ -25,7 +25,7 @@ from jax import Array
 from .. import _kernels
 from .._algebra import clean_rows, finite, matmul, only, summed, ungrouped
 from .._float64 import linear_map, moving, sparse_jvp
-from .._problem import RANK_DEFICIENT, Problem, Solution
+from .._problem import RANK_DEFICIENT, Problem, Solution, wide
 from . import dual
 
 
@@ -91,6 +91,15 @@ def _pull_rows(wanted: list[bool], fixed: tuple, cotangents: tuple[Array, Array]
     return _kernels.pull_back(transposed, wanted, problem, coef, u, t, h)
 
 
+def _row_slopes(problem: Problem, change: Problem, coef: Array, t: Array) -> tuple[Array, Array]:
+    """The slopes of `_row_terms`. A gradient spends its time in this pass over the rows."""
+    rows = change.X, change.y, change.w
+    if not jax.tree.leaves(rows):
+        return jnp.zeros_like(coef), jnp.zeros_like(coef)
+    pull = functools.partial(_pull_rows, [a is not None for a in rows])
+    return linear_map(_push_rows, pull, (problem, coef, t), rows)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _inverse(null: bool, problem: Problem, solution: Solution, v: Array) -> Array:
     if solution.subspace is not None:
@@ -149,16 +158,9 @@ def _coefficients_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         cross = 0 if problem.moments is None else problem.moments[..., problem.P :]
         return cross - _beyond_rows(problem, coef), _beyond_rows(problem, t)
 
-    terms = []
-    rows = change.X, change.y, change.w
-    if jax.tree.leaves(rows):
-        pull = functools.partial(_pull_rows, [a is not None for a in rows])
-        terms.append(linear_map(_push_rows, pull, (problem, coef, t), rows))
+    score, null_term = _row_slopes(problem, change, coef, t)
     if jax.tree.leaves((change.ridge, change.moments)):
-        terms.append(_slope(other_terms, problem, change))
-    if not terms:
-        return coef, jnp.zeros_like(coef)
-    score, null_term = (functools.reduce(jnp.add, parts) for parts in zip(*terms, strict=True))
+        score, null_term = map(jnp.add, (score, null_term), _slope(other_terms, problem, change))
     slope = apply_inverse(problem, solution, score)
     if change.X is not None or change.moments is not None:
         slope += apply_inverse(problem, solution, null_term, null=True)
@@ -176,8 +178,14 @@ def _residual_sum_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     coef = coefficients(problem, solution)
 
     def squares(rows: Problem, coef: Array) -> Array:
-        X, y, w = clean_rows(rows)
-        return (w[..., None] * (y - matmul(X, coef)) ** 2).sum(-2)
+        fixed = ungrouped(problem)[0]
+        residuals = wide(fixed.y) - _kernels.fitted(fixed, coef)
+        known = jnp.isfinite(residuals).all(-1) & jnp.isfinite(fixed.weights())
+        r, w = only(known, residuals), jnp.where(known, fixed.weights(), 0)[..., None]
+        # Linear in `rows`, with the slopes of Σ w·r².
+        X = only(jnp.isfinite(fixed.X).all(-1), rows.design())
+        moved = only(known, wide(rows.y) - matmul(X, coef))
+        return (only(known, rows.weights())[..., None] * r**2 + 2 * w * r * moved).sum(-2)
 
     def at_fixed_coef(moved: Problem) -> Array:
         total = summed(squares, moved, coef)
@@ -203,15 +211,16 @@ def _basis_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (problem, solution), (change, _) = primals, moving(tangents)
     B, kept = basis(problem, solution), solution.kept
 
-    def gram(rows: Problem, B: Array) -> Array:
-        X, _, w = clean_rows(rows)
-        Z = matmul(X, B)
-        return matmul(Z.mT * w[..., None, :], Z)
+    # A·B is the score of P targets that are zero, at the coefficients −B.
+    def without_y(moved: Problem) -> Problem:
+        w = None if moved.w is None else jnp.where(jnp.isfinite(problem.y).all(-1), moved.w, 0)
+        return moved.replace(y=jnp.zeros((*(1,) * (B.ndim - 2), problem.n, problem.P)), w=w)
 
-    def whitened(moved: Problem) -> Array:
-        return summed(gram, moved, B) + matmul(B.mT, _beyond_rows(moved, B))
-
-    S = _slope(whitened, problem, change)  # B'·dA·B
+    rows = without_y(problem), without_y(change).replace(y=None)
+    product = _row_slopes(*rows, -B, jnp.zeros_like(B))[0]
+    if jax.tree.leaves((change.ridge, change.moments)):
+        product += _slope(lambda moved: _beyond_rows(moved, B), problem, change)
+    S = matmul(B.mT, product)  # B'·dA·B
     row, column = kept[..., :, None], kept[..., None, :]
     overlap = jnp.where(row & column, matmul(B.mT, _without_intercept(problem, B)), 0)
     turn = jnp.where(row, jnp.where(column, -S / 2, -S), matmul(S, overlap))

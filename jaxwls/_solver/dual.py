@@ -18,6 +18,7 @@ from .. import _kernels
 from .._algebra import divide, finite, gather, only, scatter
 from .._problem import INVALID_INPUT, OK, RANK_DEFICIENT, Problem, Solution, rank_tolerance, wide
 from . import primal
+from .square import invert
 
 LEAST_COLUMNS = 66  # up to here, the fused kernels are quicker in P × P
 
@@ -120,8 +121,7 @@ def _reduce(problem: Problem, live: Array, pick: bool) -> tuple[Solution, Array]
         rows = Problem(no_target, no_target, S, rounding=rounding, single=problem.single)
         span = primal.solve(rows.transposing("X", problem.X, live), True)
         F, columns = (
-            jnp.where(span.kept[..., None, :], a, 0)
-            for a in (span.basis, _kernels.invert(span.basis).mT)
+            jnp.where(span.kept[..., None, :], a, 0) for a in (span.basis, invert(span.basis).mT)
         )
         blocks.append(Block(ridge, jnp.broadcast_to(S, (*shape, p)), F, picked, scales))
         spans.append(columns)  # X·S·X'F

@@ -10,6 +10,7 @@ from jax import Array
 
 from .._algebra import divide, finite, matmul, only, root, short_sum
 from .._problem import wide
+from .._solver.square import log_determinant
 from . import student
 from .estimates import Opened
 
@@ -151,7 +152,7 @@ def log_likelihood(fit: Opened) -> Array:
 def reml_log_likelihood(fit: Opened) -> Array:
     # The null basis is orthonormal, so det(basis)² is the inverse of the pseudo-determinant.
     basis = only(fit.output.valid, fit.basis, jnp.eye(fit.coef.shape[-2]))
-    return _profiled(fit, fit.df_resid) + jnp.linalg.slogdet(basis)[1][..., None]
+    return _profiled(fit, fit.df_resid) + log_determinant(basis)[..., None]
 
 
 def aic(fit: Opened) -> Array:

@@ -17,6 +17,7 @@ from .._float64 import in_float64, moving, sparse_jvp
 from .._pairs import from_bits, to_bits
 from .._problem import INVALID_INPUT, Problem, Solution, rank_tolerance, wide
 from .._solver.frozen import with_solution
+from .._solver.square import invert
 from . import inference
 from .estimates import Estimates, Opened, Output, estimate
 from .influence import factor
@@ -101,9 +102,8 @@ def _optimum_jvp(method: str, primals: tuple, tangents: tuple) -> tuple[Array, A
     (problem, Z, _), u = primals, _optimum(method, *primals)
     gradient = jax.grad(functools.partial(_loss, method=method))
     hessian = jax.jacfwd(gradient)(u, problem, Z)
-    hessian += jnp.diag(jnp.diag(hessian) == 0)  # for coordinates that are not in use
     moved = sparse_jvp(functools.partial(gradient, u), (problem, Z), moving(tangents)[:2])[1]
-    return u, -finite(jnp.linalg.inv(hessian)) @ moved
+    return u, -invert(finite(hessian)) @ moved
 
 
 class Found(NamedTuple):
