@@ -18,6 +18,7 @@ X, y = np.column_stack([np.ones(21), air_flow, water_temp]), np.array(loss, floa
 w = 1 / X[:, 1] ** 2  # a precision: the noise is taken to grow with the air flow
 
 fit = jaxwls.fit(X, y, w)
+print("Stack loss over 21 days, on a constant (x0), air flow (x1) and water temperature (x2)")
 print(fit.summary())
 
 check = jaxwls.check_derivatives(fit.coef + 1, X, y, w)

@@ -35,6 +35,8 @@ class Form(NamedTuple):
 def data(X: Any, y: Any, w: Any = None, ridge: Any = None, Z: Any = None) -> Data:
     if X is None or y is None:
         raise TypeError(f"{'X' if X is None else 'y'} must be an array, but is None")
+    if hasattr(ridge, "iloc") and ridge.index.dtype.kind != "i":  # a series labelled by column
+        frames.same_names(tuple(map(str, ridge.index)), frames.column_names(X))
     X, y, w, Z = accept(X=X, y=y, w=w, Z=Z)
     return Data(X, y, w, penalty(ridge), None, Z)
 

@@ -47,7 +47,7 @@ def _search(given: Data, *, form: Form) -> list[tuple[Array, Array]]:
 
 
 def _causes(form: Form) -> list[str]:
-    data = "is not finite (NaN, infinite or missing) on a row with nonzero weight"
+    data = "is not finite (NaN, infinite or missing), and w is not 0,"
     return [
         "w is negative",
         "w is not finite (NaN, infinite or missing)",

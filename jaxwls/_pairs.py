@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ._float64 import linear_map
@@ -41,7 +42,7 @@ def from_bits(tree: Any) -> Any:
 
 class Pair(NamedTuple):
     high: Any  # the value, rounded
-    low: Any  # the remainder; None if `high` is float64
+    low: Any  # the remainder; None or unused if `high` is float64
 
 
 def split(value: Array, dtype: Any) -> Pair:
@@ -49,7 +50,22 @@ def split(value: Array, dtype: Any) -> Pair:
 
 
 def join(pair: Pair) -> Array:
-    return wide(pair.high) if pair.low is None else _join(pair)
+    return wide(pair.high) if pair.low is None or pair.high.dtype == jnp.float64 else _join(pair)
+
+
+def ready_for_float32(tree: Any) -> Any:
+    """Give NumPy's float64 pairs a remainder, for when JAX, with x64 off, rounds their `high`."""
+
+    def with_low(leaf: Any) -> Any:
+        if isinstance(leaf, Pair) and leaf.low is None and isinstance(leaf.high, np.ndarray):
+            with np.errstate(all="ignore"):
+                low = np.nan_to_num(leaf.high - leaf.high.astype(np.float32))
+            return Pair(leaf.high, low.astype(np.float32))
+        return leaf
+
+    if jax.enable_x64.value:
+        return tree
+    return jax.tree.map(with_low, tree, is_leaf=lambda leaf: isinstance(leaf, Pair))
 
 
 # Each is the other's transpose, so a cotangent crosses as a pair too.

@@ -132,6 +132,10 @@ class Problem:
     def weights(self) -> Array:
         return jnp.ones((*(1,) * (self.X.ndim - 2), self.n)) if self.w is None else wide(self.w)
 
+    def rank_tolerance(self) -> Array:
+        given = jnp.full((1,) * (self.X.ndim - 2), self.tolerance)
+        return given if self.rounding is None else self.rounding
+
     def penalty(self) -> Array:
         """The diagonal of Λ, (..., P)."""
         ridge = jnp.zeros((1,) * (self.X.ndim - 1)) if self.ridge is None else wide(self.ridge)
@@ -191,4 +195,6 @@ class Totals(NamedTuple):
     log_weight: Array  # Σ log w
     mean: Array  # of y, weighted, (..., k)
     spread: Array  # Σ w (y − mean)²
+    # Σ w (y − mean). It is zero, but if all weights are, it has the slope that `mean` cannot.
+    pull: Array
     levels: Array  # each column's one value, or inf; no entries if there is an intercept

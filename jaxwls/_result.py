@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from . import _arguments, _bad_values, _table
-from ._arrays import accept, entry_point, frames, is_tensor, owned, to_host
+from ._arrays import accept, entry_point, frames, is_known, owned, to_host
 from ._float64 import in_float64
-from ._problem import static
+from ._pairs import ready_for_float32
 from ._statistics import inference
 from ._statistics.estimates import Estimates, Opened
 
@@ -57,7 +57,7 @@ def _derived(statistic: Callable, doc: str) -> Any:
     return property(lambda fit: fit._compute(statistic), doc=doc)
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Fit:
     """The result of `fit`, `grouped`, `rolling` and `Stream.fit`: an immutable pytree.
@@ -68,7 +68,7 @@ class Fit:
     """
 
     _estimates: Estimates
-    _names: tuple[str, ...] | None = static(None)
+    _names: tuple[str, ...] | None = None
 
     status = _stored("status", "A `Status` for each problem.")
     rank = _stored("rank", "The rank of X'WX + Λ.")
@@ -94,11 +94,7 @@ class Fit:
         return self._estimates.coef.high
 
     def _compute(self, statistic: Callable, X: Any = None, w: Any = None, level: Any = None) -> Any:
-        names = frames.column_names(X)
-        if names and self._names and names != self._names:
-            raise ValueError(
-                f"X has the columns {list(names)}, but the fit had {list(self._names)}"
-            )
+        frames.same_names(frames.column_names(X), self._names)
         args = accept(X=X, w=w, level=level)
         if isinstance(
             self.status, np.ndarray
@@ -138,19 +134,24 @@ class Fit:
         return _table.compact(self)
 
     def __getitem__(self, index: Any) -> "Fit":
-        parts, rank = index if isinstance(index, tuple) else (index,), self.status.ndim
-        if not any(isinstance(part, jax.core.Tracer) for part in parts):
+        parts, batch = index if isinstance(index, tuple) else (index,), tuple(self.status.shape)
+        if all(map(is_known, parts)):
             # JAX would clamp an index that is out of range, and any array would index into p.
-            on_host = tuple(
-                to_host(a) if is_tensor(a) or isinstance(a, jax.Array) else a for a in parts
-            )
-            np.broadcast_to(0, self.status.shape)[on_host]
-        if any(part is Ellipsis for part in parts):
-            return jax.tree.map(
-                lambda a: _kept(a, a[(*parts, *(slice(None),) * (a.ndim - rank))]), self
-            )
-        return jax.tree.map(lambda a: _kept(a, a[parts]), self)
+            on_host = (to_host(a) if hasattr(a, "shape") else a for a in parts)
+            try:
+                np.broadcast_to(0, batch)[tuple(on_host)]
+            except IndexError as error:
+                raise IndexError(f"this Fit has the batch shape {batch}: {error}") from None
 
+        def pick(array: Any) -> Any:
+            picked = array[(*parts, *(slice(None),) * (array.ndim - len(batch)))]
+            return np.asarray(picked) if isinstance(array, np.ndarray) else picked
 
-def _kept(array: Any, picked: Any) -> Any:
-    return np.asarray(picked) if isinstance(array, np.ndarray) else picked
+        return Fit(jax.tree.map(pick, self._estimates), self._names)
+
+    def tree_flatten(self) -> tuple[tuple, Any]:
+        return (ready_for_float32(self._estimates),), self._names
+
+    @classmethod
+    def tree_unflatten(cls, names: Any, children: tuple) -> "Fit":
+        return cls(children[0], names)

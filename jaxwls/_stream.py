@@ -10,7 +10,7 @@ from jax import Array
 
 from . import _arguments, _bad_values
 from ._arguments import Data, Form
-from ._arrays import entry_point, is_true
+from ._arrays import entry_point, frames, is_true
 from ._fit import without_rows
 from ._float64 import in_float64
 from ._pairs import Pair, join, split
@@ -125,6 +125,7 @@ class Stream:
     # so the first chunk decides that, in a `scan` too.
     _rounding: Any
     _form: Form = static()
+    _names: tuple[str, ...] | None = static(None)
 
     @classmethod
     def empty(
@@ -149,16 +150,21 @@ class Stream:
 
         invalid: Any = np.zeros(batch_shape, bool)
         summary = Summary(zeros(P, P + k), zeros(P, P), zeros(k), zeros(), invalid)
-        totals = Totals(zeros(), zeros(), zeros(), zeros(k), zeros(k), zeros(0 if intercept else P))
+        totals = Totals(
+            zeros(), zeros(), zeros(), zeros(k), zeros(k), zeros(k), zeros(0 if intercept else P)
+        )
         state = Digest(summary, zeros(P, P + k), zeros(k), totals)
         return cls(state, rank_tolerance(np.float64), form)
 
     def update(self, X: Any, y: Any, w: Any = None, *, check: bool = True) -> "Stream":
         """The stream with these rows added. The arguments are those of `solve`."""
-        given = _arguments.data(X, y, w)
+        given, names = (
+            _arguments.data(X, y, w),
+            frames.same_names(frames.column_names(X), self._names),
+        )
         state, rounding, failed = _update(self._state, self._rounding, given, form=self._form)
         _bad_values.check(check, failed, given, self._form)
-        return Stream(state, rounding, self._form)
+        return Stream(state, rounding, self._form, names)
 
     def merge(self, other: "Stream") -> "Stream":
         """The stream with the rows of both."""
@@ -166,8 +172,9 @@ class Stream:
             raise ValueError(
                 f"cannot merge {self!r} with {other!r}: their columns or options differ"
             )
-        merged = _merge((self._state, self._rounding), (other._state, other._rounding))
-        return Stream(*merged, self._form)  # type: ignore[call-arg]
+        names = frames.same_names(other._names, self._names)
+        state, rounding = _merge((self._state, self._rounding), (other._state, other._rounding))
+        return Stream(state, rounding, self._form, names)
 
     def fit(self, *, ridge: Any = 0.0, cov: str | None = "classical", check: bool = True) -> Fit:
         """The `fit` of all rows so far. `cov` is "classical" or None."""
@@ -179,7 +186,7 @@ class Stream:
                 "an unchecked update gave this stream a negative weight or a value that is not "
                 f"finite. {_bad_values.ADVICE}"
             )
-        return Fit(estimates)
+        return Fit(estimates, self._names)
 
     @property
     def _columns(self) -> tuple:

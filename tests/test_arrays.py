@@ -30,6 +30,7 @@ def test_a_numpy_fit_keeps_its_accuracy_inside_jit():
     times = (1.7e9 + 128 * np.arange(10))[:, None]
     fit = jaxwls.fit(times, y, intercept=True)
     assert_near(jax.jit(fit.predict)(*single(times)), fit.predict(times), 1e-6)
+    assert_near(jax.jit(jaxwls.Fit.predict)(fit, *single(times)), fit.predict(times), 1e-6)
     assert isinstance(fit.predict(*single(times)), np.ndarray)
 
 
@@ -67,8 +68,12 @@ def test_frames(library):
         jaxwls.solve(frame, y)
     with pytest.raises(TypeError, match="column 'city' of X"):
         jaxwls.solve(library.DataFrame({"city": list("abcdefghij")}), y)
-    with pytest.raises(ValueError, match="but the fit had"):
+    with pytest.raises(ValueError, match="in that order"):
         fit.predict(frame[["treated", "dose", "count"]])
+    with pytest.raises(ValueError, match="in that order"):
+        jaxwls.Stream.empty(3).update(frame, y, weights).update(
+            frame[["count", "dose", "treated"]], y
+        )
 
 
 def test_pandas_indexes_must_agree():

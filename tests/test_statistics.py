@@ -147,6 +147,13 @@ def test_what_is_undefined_is_nan_and_spoils_no_gradient():
     assert np.isnan(intervals).any(1).tolist() == [False, True]
 
 
+def test_rounded_dependence_and_a_constant_target():
+    design = np.column_stack([X, X @ [0.3, 0.7, 0.1]]).astype(np.float32)
+    fit = jaxwls.fit(design, np.stack([y, 0 * y + 3.3]), w, intercept=True)
+    assert np.isfinite(fit.predict_interval(design)).all()
+    assert np.isnan([fit.r_squared, fit.f_statistic]).tolist() == [[False, True]] * 2
+
+
 def test_student_far_into_the_tail():
     mpmath.mp.dps = 40
     t, df = (

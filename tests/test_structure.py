@@ -158,6 +158,7 @@ def gradient_of(fit_of):
 
 def test_rolling_gradient_with_options():
     X, y, w = sample(7, 2, 70, 2)
+    w[0, 25:58] = 0  # whole blocks without weight still have one-sided slopes
     args, age = single(X, two_targets(y), w, 0.95), 66 - np.arange(70)
 
     def plain(X, y, w, decay):

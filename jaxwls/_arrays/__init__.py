@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._pairs import Pair
+from .._pairs import ready_for_float32
 from . import frames, meshes
 
 
@@ -70,13 +70,9 @@ def is_true(flag: Any) -> bool:
     return is_known(flag) and bool(to_host(flag))
 
 
-def _narrowed(leaf: Any) -> Any:
-    """Host data on its way into JAX with x64 off, where it would be silently damaged."""
-    if isinstance(leaf, Pair):
-        if leaf.low is None and isinstance(leaf.high, np.ndarray):
-            high = leaf.high.astype(np.float32)
-            return Pair(high, np.nan_to_num(leaf.high - high).astype(np.float32))
-    elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu" and leaf.itemsize == 8:
+def _without_wrapping(leaf: Any) -> Any:
+    """With x64 off, JAX would cut large integers to their low 32 bits."""
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu" and leaf.itemsize == 8:
         return leaf if (leaf.astype(np.int32) == leaf).all() else leaf.astype(np.float32)
     return leaf
 
@@ -100,7 +96,7 @@ def entry_point(fun: Callable[..., Any]) -> Callable[..., Any]:
             return tensors.call(jitted, args, static)
         if has_jax:
             if others and not jax.enable_x64.value:
-                args = jax.tree.map(_narrowed, args, is_leaf=lambda a: isinstance(a, Pair))
+                args = jax.tree.map(_without_wrapping, ready_for_float32(args))
             return jitted(*args, **static)
         with jax.core.eval_context(), jax.enable_x64(True):
             views = jax.tree.map(lambda a: a.view() if isinstance(a, np.ndarray) else a, args)

@@ -22,6 +22,15 @@ def column_names(value: Any) -> tuple[str, ...] | None:
     return tuple(map(str, value.columns)) if is_frame(value) and len(value.shape) == 2 else None
 
 
+def same_names(
+    new: tuple[str, ...] | None, known: tuple[str, ...] | None
+) -> tuple[str, ...] | None:
+    """Columns are matched by position, so names must agree where both sides have them."""
+    if new and known and new != known:
+        raise ValueError(f"got the columns {list(new)}, but expected {list(known)}, in that order")
+    return known or new
+
+
 def check_indexes(arguments: dict[str, Any]) -> None:
     """Rows are matched by position, so pandas objects must agree on their labels."""
     indexed = [(name, value.index) for name, value in arguments.items() if hasattr(value, "iloc")]
@@ -29,7 +38,7 @@ def check_indexes(arguments: dict[str, Any]) -> None:
         if not index.equals(indexed[0][1]):
             raise ValueError(
                 f"the pandas indexes of {indexed[0][0]} and {name} differ; align them with "
-                f"{name}.reindex({indexed[0][0]}.index), or pass arrays to match rows by position"
+                "reindex, or pass arrays to match rows by position"
             )
 
 

@@ -147,9 +147,10 @@ def totals(problem: Problem) -> Totals:
         logs = jnp.log(jnp.where(w > 0, w, 1))
         return wide((w > 0).sum(-1)), w.sum(-1), logs.sum(-1), (w[..., None] * y).sum(-2)
 
-    def second(rows: Problem, mean: Array) -> Array:
+    def second(rows: Problem, mean: Array) -> tuple[Array, Array]:
         _, y, w = clean_rows(rows)
-        return (w[..., None] * (y - mean[..., None, :]) ** 2).sum(-2)
+        centred = y - mean[..., None, :]
+        return (w[..., None] * centred**2).sum(-2), (w[..., None] * centred).sum(-2)
 
     nobs, weight, log_weight, moment = summed(first, problem)
     mean = divide(moment, weight[..., None])
@@ -159,7 +160,8 @@ def totals(problem: Problem) -> Totals:
     highest = (only(rows.weights() > 0, s * X, -jnp.inf).max(-2, initial=-jnp.inf) for s in (1, -1))
     high, minus_low = regrouped(problem, tuple(highest), jax.ops.segment_max)
     levels = only(nobs > 0, jnp.where(high == -minus_low, high, jnp.inf))
-    return Totals(nobs, weight, log_weight, mean, summed(second, problem, mean), levels)
+    spread, pull = summed(second, problem, mean)
+    return Totals(nobs, weight, log_weight, mean, spread, only(weight == 0, pull), levels)
 
 
 def sort_by_group(groups: Array, count: int) -> list[Array]:

@@ -57,8 +57,7 @@ def _empty_status(first: Solution) -> Array:
 def _solve_stack(problem: Problem, full: bool) -> Solution:
     def finish(chunk: Chunk) -> Solution:
         ridge = None if problem.ridge is None else chunk.pick(problem.penalty())
-        rounding, summary = problem.rounding, chunk.summary()
-        tolerance = jnp.asarray(problem.tolerance) if rounding is None else chunk.pick(rounding)
+        tolerance, summary = chunk.pick(problem.rank_tolerance()), chunk.summary()
         solution = careful.solve(summary, ridge, tolerance, problem.intercept)
         return trimmed(polish(chunk, solution, summary.rows, ridge), full)
 

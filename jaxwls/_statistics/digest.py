@@ -51,15 +51,19 @@ def of_problem(problem: Problem, summary: Summary) -> Digest:
 
 
 def merge_totals(a: Totals, b: Totals) -> Totals:
-    weight, gap = a.weight + b.weight, b.mean - a.mean
-    share = divide(b.weight, weight)[..., None]
+    weight, gap, pull = a.weight + b.weight, b.mean - a.mean, a.pull + b.pull
+    a_share, b_share = (divide(part.weight, weight)[..., None] for part in (a, b))
+    between = a.weight[..., None] * b_share * gap**2 + 2 * gap * (
+        a_share * b.pull - b_share * a.pull
+    )
     both = jnp.where(a.levels == b.levels, a.levels, jnp.inf)
     return Totals(
         a.nobs + b.nobs,
         weight,
         a.log_weight + b.log_weight,
-        divide(a.weight, weight)[..., None] * a.mean + share * b.mean,
-        a.spread + b.spread + a.weight[..., None] * share * gap**2,
+        a_share * a.mean + b_share * b.mean + divide(pull, weight[..., None]),
+        a.spread + b.spread + between,
+        only(weight == 0, pull),
         only(a.nobs > 0, only(b.nobs > 0, both, a.levels), b.levels),
     )
 
@@ -78,6 +82,7 @@ def fade_totals(totals: Totals, log_factor: Array) -> Totals:
         weight=totals.weight * factor,
         log_weight=totals.log_weight + totals.nobs * log_factor,
         spread=totals.spread * factor[..., None],
+        pull=totals.pull * factor[..., None],
     )
 
 

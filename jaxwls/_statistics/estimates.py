@@ -34,6 +34,7 @@ class Estimates:
     root_explained: Array  # signed. Explained is the rss of the mean (or of zero) minus the fit's
     centred: Array
     log_weight: Array  # Σ log w
+    tolerance: Array  # of the rank decision
     basis: Pair | None  # see `Solution`
     kept: Array | None
     meat: Array | None  # (..., k, P, P): a robust covariance is rss·F·meat·F'
@@ -76,7 +77,9 @@ def estimate(
     used = only(output.valid, parameters(problem, solution))
     df_resid = jnp.maximum(nobs - used, 0) if problem.ridge is None else nobs - used
     centred = ((totals.levels != 0) & jnp.isfinite(totals.levels)).any(-1) | problem.intercept
-    baseline = totals.spread + only(~centred, totals.weight[..., None] * totals.mean**2)
+    level = totals.weight[..., None] * totals.mean**2
+    # A constant y has no spread to explain, though rounding leaves it some.
+    baseline = only(totals.spread > 1e-30 * level, totals.spread) + only(~centred, level)
 
     basis = kept = meat = None
     if cov is not None:
@@ -98,6 +101,7 @@ def estimate(
         root_explained=output(root(baseline - rss) - root(rss - baseline)),
         centred=centred,
         log_weight=output(totals.log_weight, False),
+        tolerance=jnp.broadcast_to(problem.rank_tolerance(), batch).astype(jnp.float32),
         basis=basis,
         kept=kept,
         meat=meat,

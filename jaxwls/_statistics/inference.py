@@ -3,13 +3,12 @@
 Results have the targets on their last axis. What is undefined becomes NaN as the last step.
 """
 
-import math
 
 import jax.numpy as jnp
 from jax import Array
 
 from .._algebra import divide, finite, matmul, only, root, short_sum
-from .._problem import wide
+from .._problem import rank_tolerance, wide
 from .._solver.square import log_determinant
 from . import student
 from .estimates import Opened
@@ -110,9 +109,10 @@ def observation_interval(fit: Opened, level: Array, X: Array, w: Array | None = 
 
 
 def _prediction_interval(fit: Opened, X: Array, noise: Array, valid: Array, level: Array) -> Array:
+    slack = jnp.sqrt(jnp.maximum(fit.stored.tolerance, rank_tolerance(X.dtype)))[..., None, None]
     X, good = _new_rows(fit, X)
     # A row is estimable if it is orthogonal to the null space, up to the rounding of its terms.
-    null, slack = fit.columns(kept=False), math.sqrt(jnp.finfo(fit.output.dtype).eps)
+    null = fit.columns(kept=False)
     outside, terms = (abs(a).sum(-1, keepdims=True) for a in (X @ null, abs(X) @ abs(null)))
     variance = _variance(fit, matmul(X, fit.columns(kept=True)))
     error = jnp.where(jnp.isinf(noise), jnp.inf, root(variance + finite(noise)))
@@ -134,7 +134,7 @@ def f_statistic(fit: Opened) -> Array:
     terms = fit.parameters - fit.centred
     exact = jnp.where(fit.explained > 0, jnp.inf, jnp.nan)
     value = divide(divide(fit.explained, terms), fit.dispersion, exact)
-    return _defined((terms > 0) & (fit.df_resid > 0), value)
+    return _defined((terms > 0) & (fit.df_resid > 0) & (fit.explained + fit.rss > 0), value)
 
 
 def _profiled(fit: Opened, count: Array) -> Array:

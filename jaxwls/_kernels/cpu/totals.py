@@ -1,5 +1,6 @@
 """Sums over the rows that do not depend on the fit; `_kernels/portable.py` states them in JAX."""
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -82,14 +83,15 @@ def add_totals(frame: int, begin: int, end: int) -> None:
 
 
 def totals(problem: Problem, sorted_rows: tuple[Array, Array] | None) -> Totals:
-    k, levels = problem.k, 0 if problem.intercept else problem.P
+    k, columns = problem.k, 0 if problem.intercept else problem.P
     (out,) = launch_on(
         problem,
         add_totals,
-        [((3 + 2 * k + levels,), np.float64)],
+        [((3 + 2 * k + columns,), np.float64)],
         sorted_rows=sorted_rows,
-        flags=[levels],
+        flags=[columns],
         cycles=200 + 2 * k * problem.n // problem.num_groups,
     )
     sums = out[..., 0], out[..., 1], out[..., 2]
-    return Totals(*sums, out[..., 3 : 3 + k], out[..., 3 + k : 3 + 2 * k], out[..., 3 + 2 * k :])
+    mean, spread, levels = jnp.split(out[..., 3:], [k, 2 * k], -1)
+    return Totals(*sums, mean, spread, jnp.zeros_like(mean), levels)
