@@ -1,6 +1,5 @@
 """`fit`, `grouped`, `rolling` and `diagnostics`: solutions with their statistics."""
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +9,6 @@ from jax import Array
 from . import _arguments, _bad_values, _eager
 from ._arguments import Data, Form
 from ._arrays import accept, entry_point, frames, is_known, owned, to_host
-from ._float64 import in_float64
 from ._problem import Problem, Solution
 from ._result import Fit
 from ._solver.frozen import with_solution
@@ -153,8 +151,9 @@ def _rolling(
     if decay.ndim:
         raise ValueError(f"decay must be a scalar, but has shape {decay.shape}; vmap over it")
     (problem,) = _arguments.to_problem(given, form)
-    options: dict[str, Any] = {"window": window, "cov": cov, "multi_target": form.multi_target}
-    estimates = in_float64(functools.partial(windows.fit_windows, **options), problem, decay)
+    estimates = windows.fit_windows(
+        problem, decay, window=window, cov=cov, multi_target=form.multi_target
+    )
     return estimates, _bad_values.any_invalid(estimates.status)
 
 

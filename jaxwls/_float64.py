@@ -21,6 +21,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from . import _backend, _partition
+from ._autodiff import replaced, sparse_jvp
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -116,29 +117,6 @@ def linear_map(
     return in_float64(recorded, fixed, value, transposed=transposed, fixed=count)
 
 
-def _replace(values: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list:
-    changes = dict(zip(places, new, strict=True))
-    return [changes.get(i, value) for i, value in enumerate(values)]
-
-
-def moving(tangents: Any) -> Any:
-    """The tangents of a `custom_jvp` rule, with None for each symbolic zero."""
-    is_zero = lambda t: isinstance(t, jax.custom_derivatives.SymbolicZero)  # noqa: E731
-    return jax.tree.map(lambda t: None if is_zero(t) else t, tangents)
-
-
-def sparse_jvp(fun: Callable[..., Any], primals: tuple, tangents: tuple) -> tuple[Any, Any]:
-    """`jax.jvp`, holding fixed the leaves whose tangent is None: a made-up zero can become NaN."""
-    leaves, tree = jax.tree.flatten(primals)
-    slopes = tree.flatten_up_to(tangents)  # type: ignore[attr-defined]
-    places = [i for i, slope in enumerate(slopes) if slope is not None]
-    return jax.jvp(
-        lambda *some: fun(*jax.tree.unflatten(tree, _replace(leaves, places, some))),
-        [leaves[i] for i in places],
-        [slopes[i] for i in places],
-    )
-
-
 _region_p = Primitive("in_float64")
 _region_p.multiple_results = True
 
@@ -217,12 +195,12 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, region: Region, **_
     count = len(primals)
 
     def tangent(*flat: Any) -> list:
-        given = _replace([None] * count, places, flat[count:])
+        given = replaced([None] * count, places, flat[count:])
         everything = sparse_jvp(region.traced, flat[:count], tuple(given))[1]
         return [everything[j] for j in real]
 
     found = region.derive(tangent)(*primals, *(tangents[i] for i in places))
-    return results, _replace(slopes, real, found)
+    return results, replaced(slopes, real, found)
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, region: Region, **_: Any) -> list:
@@ -235,19 +213,19 @@ def _transpose(cotangents: Sequence[Any], *args: Any, region: Region, **_: Any) 
     if region.transposed:
         given = (*args[: region.fixed], *map(ad.instantiate_zeros, cotangents))
         found = region.derive(region.transposed)(*given)
-        return _replace(nothing, places, [found[i - region.fixed] for i in places])
+        return replaced(nothing, places, [found[i - region.fixed] for i in places])
     shapes = [_shape_of(args[i].aval) for i in places]
 
     def transposed(*flat: Any) -> list:
         def linear(*unknown: Any) -> list:
-            values = _replace(nothing, known + places, flat[: len(known)] + unknown)
+            values = replaced(nothing, known + places, flat[: len(known)] + unknown)
             results = region.traced(*values)
             return [results[j] for j in live]
 
         return list(jax.linear_transpose(linear, *shapes)(list(flat[len(known) :])))
 
     found = region.derive(transposed)(*(args[i] for i in known), *(cotangents[j] for j in live))
-    return _replace(nothing, places, found)
+    return replaced(nothing, places, found)
 
 
 batching.primitive_batchers[_region_p] = _batch

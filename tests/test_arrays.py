@@ -11,6 +11,7 @@ from truth import assert_near, exact_coef, sample, single
 import jaxwls
 
 X, y, w = sample(0, 10, 2)
+LONG = np.arange(40) % 10
 
 
 def test_a_numpy_call_inside_a_trace_runs_at_once_in_float64():
@@ -103,6 +104,7 @@ def test_torch_through_the_other_functions(torch):
         stream = jaxwls.Stream.empty(2).update(X[:4], y[:4], w[:4]).update(X[4:], y[4:], w[4:])
         return (
             jaxwls.fit(X, y, w).predict_interval(X[:2]).sum()
+            + jaxwls.rolling(X[LONG], y[LONG], w[LONG], window=8).stderr[-1].sum()
             + jaxwls.grouped(X, y, w, groups=np.arange(10) % 2).coef.sum()
             + jaxwls.log_likelihood(stream.fit().coef, X, y, w)
         )

@@ -135,6 +135,20 @@ def test_rolling(n, window, decay):
     np.testing.assert_array_equal(got.status, want.status)
 
 
+@pytest.mark.parametrize(
+    ("window", "decay", "options"), [(9, 0.9, {}), (300, 0.99, OPTIONS), (None, 1.0, {})]
+)
+def test_rolling_where_the_fast_pass_settles_every_window(window, decay, options):
+    X, y, w = sample(11, 2, 701, 3)
+    X[0, :, 0], X[1, :400, 1], X[:, 50], w[:, 50] = 2, 0, np.nan, 0
+    y = two_targets(y) if options else y
+    got = jaxwls.rolling(X, y, w, window=window, decay=decay, **options)
+    weights = np.stack([window_weights(row, window, decay) for row in w])
+    assert_same_statistics(
+        got[:, 5:], jaxwls.fit(X[:, None], y[:, None], weights, **options)[:, 5:], 1e-10
+    )
+
+
 def test_rolling_forgets_bad_rows_and_keeps_float32_years():
     rng = np.random.default_rng(6)
     X, y = single(2000 + np.arange(300)[:, None] / 52, rng.normal(size=300))

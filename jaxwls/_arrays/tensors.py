@@ -55,11 +55,14 @@ def _forward(fun: Callable[..., Any], moving: tuple, *inputs: Any) -> tuple:
 
     With more arrays, it is cheaper to wait and see which of them have a gradient.
     """
-    results = jax.tree.leaves(jax.eval_shape(fun, *inputs)) if moving else []
-    real = tuple(j for j, r in enumerate(results) if jnp.issubdtype(r.dtype, jnp.floating))
-    if len(real) != 1:
+    if not moving:
         return fun(*inputs), None
+    results = jax.tree.leaves(jax.eval_shape(fun, *inputs))
+    real = tuple(j for j, r in enumerate(results) if jnp.issubdtype(r.dtype, jnp.floating))
+    # The result must be the one that the backward pass will differentiate.
     pull, result = _vjp(fun, inputs, moving, real)
+    if len(real) != 1:
+        return result, None
     places = {id(a): Input(i) for i, a in enumerate(inputs)}
     return result, jax.tree.map(lambda a: places.get(id(a), a), pull)
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .. import _backend
-from .._float64 import moving, sparse_jvp
+from .._autodiff import accelerated
 from .._problem import Moments, Problem, Solution, Totals, Triangle
 from . import normal, portable
 
@@ -87,6 +87,12 @@ def refine(problem: Problem, solution: Solution, full: bool) -> Solution:
     return normal.refine(problem, solution, functools.partial(moments, problem))
 
 
+def windows(problem: Problem) -> Any:
+    """The fast pass over all windows of a series, or None if there is none."""
+    cpu = _cpu_for(problem)
+    return cpu.windows if cpu and 0 < problem.P <= 32 and problem.k <= 16 else None
+
+
 def triangularise(A: Array, P: int, invert: bool = False) -> Triangle:
     return (_cpu(A, A[..., :P]) or portable).triangularise(A, P, invert)
 
@@ -99,17 +105,6 @@ def pull_back(
     if not (cpu and cpu.can_pull_back(problem, batch, wanted)):
         return reference(problem, *states)
     return accelerated(lambda p, *s: cpu.pull_back(p, s, wanted), reference, problem, *states)
-
-
-def accelerated(kernel: Callable[..., Any], reference: Callable[..., Any], *args: Any) -> Any:
-    """The kernel's value with the reference's derivatives."""
-
-    def rule(args: tuple, slopes: tuple) -> tuple:
-        return sparse_jvp(reference, args, moving(slopes))
-
-    call = jax.custom_jvp(kernel)
-    call.defjvp(rule, symbolic_zeros=True)
-    return call(*args)
 
 
 def _over_batch(reference: Callable[..., Any]) -> Callable[..., Any]:

@@ -24,7 +24,8 @@ from jax import Array
 
 from .. import _kernels
 from .._algebra import clean_rows, finite, matmul, only, summed, ungrouped
-from .._float64 import linear_map, moving, sparse_jvp
+from .._autodiff import moving, sparse_jvp
+from .._float64 import linear_map
 from .._problem import RANK_DEFICIENT, Problem, Solution, wide
 from . import dual
 

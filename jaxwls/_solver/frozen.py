@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax import lax
 
-from .. import _backend
-from .._float64 import in_float64, moving, sparse_jvp
+from .._autodiff import accelerated
+from .._float64 import in_float64
 from .._pairs import from_bits, to_bits
 from .._partition import Rule
 from .._problem import Problem, Solution
@@ -68,23 +68,17 @@ def with_solution(
     Unless `full`, the solution has only `coef` and `status` where nothing is differentiated.
     Unless `basis`, a wide problem is solved in its dual.
     """
-    in_dual, portable = dual.applies(problem) and not basis, _backend.portable_only.value
+    in_dual = dual.applies(problem) and not basis
 
     def run(full: bool, problem: Problem, extras: tuple) -> Any:
-        with _backend.portable_only(portable):  # a derivative rule may be traced much later
-            solve = functools.partial(_solve, full=full, in_dual=in_dual)
-            frozen = _freeze(solve, problem, not in_dual)
-            return in_float64(lambda p, s, e: finish(p, from_bits(s), *e), problem, frozen, extras)
+        frozen = _freeze(
+            functools.partial(_solve, full=full, in_dual=in_dual), problem, not in_dual
+        )
+        return in_float64(lambda p, s, e: finish(p, from_bits(s), *e), problem, frozen, extras)
 
     if full:
         return run(True, problem, extras)
-
-    def rule(args: tuple, slopes: tuple) -> tuple:
-        return sparse_jvp(functools.partial(run, True), args, moving(slopes))
-
-    call = jax.custom_jvp(functools.partial(run, False))
-    call.defjvp(rule, symbolic_zeros=True)
-    return call(problem, extras)
+    return accelerated(functools.partial(run, False), functools.partial(run, True), problem, extras)
 
 
 def with_summary(finish: Callable[..., Any], problem: Problem, *extras: Any) -> Any:

@@ -3,7 +3,6 @@
 Results have the targets on their last axis. What is undefined becomes NaN as the last step.
 """
 
-
 import jax.numpy as jnp
 from jax import Array
 

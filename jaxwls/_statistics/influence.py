@@ -8,6 +8,7 @@ from jax import Array
 
 from .. import _kernels
 from .._algebra import clean_rows, divide, finite, matmul, only, root, ungrouped
+from .._autodiff import accelerated
 from .._kernels.limits import LEAST_SLACK
 from .._problem import Problem, Solution, wide
 from .._solver import derivative
@@ -48,7 +49,7 @@ def leverage(problem: Problem, solution: Solution) -> tuple[Array, Array]:
     )
     if F is None:
         X = clean_rows(problem)[0]
-        lengths = _kernels.accelerated(_stored_lengths, _lengths, problem, solution)
+        lengths = accelerated(_stored_lengths, _lengths, problem, solution)
         fitted = only(jnp.isfinite(problem.X).all(-1), matmul(X, coef), jnp.nan)
     else:
         lengths, fitted = _kernels.lengths_and_fitted(rows, F, coef)
@@ -72,7 +73,7 @@ def diagnose(problem: Problem, solution: Solution) -> Diagnostics:
         # Where leverage is near 1 the terms of a gradient cancel, so they must add in float64.
         return _diagnose(jax.tree.map(wide, problem.replace(sources=None)), solution)
 
-    return _kernels.accelerated(_diagnose, widened, problem, solution)
+    return accelerated(_diagnose, widened, problem, solution)
 
 
 def _diagnose(problem: Problem, solution: Solution) -> Diagnostics:

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._algebra import divide, each_problem, finite, only
-from .._float64 import in_float64, moving, sparse_jvp
+from .._autodiff import moving, sparse_jvp
+from .._float64 import in_float64
 from .._pairs import from_bits, to_bits
 from .._problem import INVALID_INPUT, Problem, Solution, rank_tolerance, wide
 from .._solver.frozen import with_solution

@@ -6,6 +6,7 @@ as a digest. These windows therefore share one small X and differ only in their 
 a job for the ordinary solver. Nothing is ever subtracted, so a row that has left leaves no trace.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -16,8 +17,10 @@ from jax import Array, lax
 
 from .. import _kernels
 from .._algebra import only
+from .._autodiff import accelerated
+from .._float64 import in_float64
 from .._problem import Problem, wide
-from .._solver import summary
+from .._solver import primal, summary
 from .._solver.frozen import with_solution
 from . import digest
 from .digest import Digest
@@ -34,11 +37,12 @@ class Plan(NamedTuple):
 
 def _plan(n: int, P: int, window: int | None) -> Plan:
     sizes = range(max(P, 8), 2 * max(P, 8) + 1)
-    if window is None or window >= n:
+    longest = min(window or n, n)
+    if longest <= 2 * sizes[-1]:
+        return Plan(min(longest, 8), 0, longest - 1)
+    if longest == n:
         return Plan(sizes[-1], None, 0)
-    if window <= 2 * sizes[-1]:
-        return Plan(min(window, 8), 0, window - 1)
-    plans = [Plan(m, window // m - 1, window % m + m - 1) for m in sizes]
+    plans = [Plan(m, longest // m - 1, longest % m + m - 1) for m in sizes]
     return min(plans, key=lambda plan: plan.head + plan.block + 4 * sizes[0] ** 2 / plan.block)
 
 
@@ -133,10 +137,9 @@ def _digest_runs(problem: Problem, plan: Plan, log_decay: Array) -> Digest:
     return _runs(spans, plan.run).digest
 
 
-def fit_windows(
+def _by_blocks(
     problem: Problem, decay: Array, window: int | None, cov: str | None, multi_target: bool
 ) -> Estimates:
-    """`decay` is a scalar. The result has time as its last batch axis."""
     n, rank = problem.n, problem.X.ndim - 2
     if n == 0:  # fit one row, and keep none of it
         X, y = (jnp.zeros((*a.shape[:-2], 1, a.shape[-1])) for a in (problem.X, problem.y))
@@ -191,3 +194,40 @@ def fit_windows(
 
     fits = with_solution(finish, windows, (totals, leftover), full=True, basis=True)
     return jax.tree.map(by_time, fits)
+
+
+def _quickly(
+    problem: Problem, decay: Array, window: int | None, cov: str | None, multi_target: bool
+) -> Estimates:
+    """By a kernel, if there is one and it settles all but the first, short windows."""
+    general = functools.partial(_by_blocks, window=window, cov=cov, multi_target=multi_target)
+    fast_pass, axis, early = _kernels.windows(problem), problem.X.ndim - 2, 2 * problem.P + 4
+    if fast_pass is None or problem.n <= 4 * early:
+        return general(problem, decay)
+
+    solution, totals = fast_pass(problem, jnp.log(wide(decay)), window)
+    by_time = jax.tree.map(lambda a: jnp.expand_dims(a, axis), problem)
+    fits = estimate(by_time, solution, cov, multi_target, (totals, jnp.zeros(())))
+    rows = {name: getattr(problem, name) for name in "Xyw"}
+    rows = jax.tree.map(lambda a: lax.slice_in_dim(a, 0, early, axis=axis), rows)
+    first = general(problem.replace(**rows), decay)
+    fits = jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, 0, axis), fits, first)
+    doubts = primal.doubtful(by_time, fits.status).any() | ~((decay > 0) & (decay <= 1))
+
+    def again(state: tuple) -> tuple[Array, Estimates]:
+        # The barrier keeps XLA from moving this work out of the loop.
+        *args, doubts = lax.optimization_barrier((problem, decay, state[0]))
+        return ~doubts, general(*args)
+
+    # A loop of at most one turn. Unlike `cond`, it copies nothing, and `vmap` can skip it.
+    return lax.while_loop(lambda state: state[0], again, (doubts, fits))[1]
+
+
+def fit_windows(problem: Problem, decay: Array, **options: Any) -> Estimates:
+    """`decay` is a scalar. The result has time as its last batch axis."""
+    # The two ways give different square roots of the covariance, so a slope must come with its own.
+    quickly, by_blocks = (
+        functools.partial(in_float64, functools.partial(way, **options))
+        for way in (_quickly, _by_blocks)
+    )
+    return accelerated(quickly, by_blocks, problem, decay)

@@ -7,6 +7,7 @@ from .householder import triangularise
 from .leverage import lengths_and_fitted
 from .moments import moments, score_moments
 from .totals import totals
+from .windows import windows
 from .xla import split_count
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "split_count",
     "totals",
     "triangularise",
+    "windows",
 ]

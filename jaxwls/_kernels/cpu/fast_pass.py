@@ -11,6 +11,7 @@ from jax import Array
 
 from ..._problem import INVALID_INPUT, OK, RANK_DEFICIENT, UNSETTLED, Problem, Solution
 from ..limits import SMALLEST_MOMENT, limits
+from .bundles import dot, inflations
 from .operands import EXTRA, Data, cycles_per_row, launch_on, open_data, rows_of
 from .simd import (
     LANES,
@@ -31,16 +32,8 @@ from .simd import (
     sqrt,
     where,
 )
-from .tiles import (
-    PLAIN,
-    RESIDUALS,
-    WHITENED,
-    Scratch,
-    accumulate,
-    carve,
-    scratch_size,
-    set_transform,
-)
+from .sums import PLAIN, RESIDUALS, WHITENED, accumulate, set_transform
+from .tiles import Scratch, carve, scratch_size
 from .xla import Buffer, entry, operand, result
 
 TRUST, WHITEN, REFINE, CANCELLATION, DRIFT, OVERFLOW = range(6)  # the fields of `Limits`
@@ -72,15 +65,6 @@ def _bundle(memory: Pointer, P: int, k: int) -> Bundle:
     return Bundle(*(square + tall + (c, c + k, d, d + P, d + 2 * P)))
 
 
-@inlined
-def _dot(left: Pointer, left_step: int, right: Pointer, right_step: int, count: int) -> Lanes:
-    value = splat(0.0)
-    while count > 0:
-        value += left[0] * right[0]
-        left, right, count = left + left_step, right + right_step, count - 1
-    return value
-
-
 @jitable
 def _apply(out: Pointer, F: Pointer, transpose: bool, v: Pointer, P: int, k: int) -> None:
     """out = Fv or F'v for upper triangular F, in an order that lets `out` be `v`."""
@@ -88,9 +72,9 @@ def _apply(out: Pointer, F: Pointer, transpose: bool, v: Pointer, P: int, k: int
         i = P - 1 - turn if transpose else turn
         for j in range(k):
             if transpose:
-                out[i * k + j] = _dot(F + i, P, v + j, k, i + 1)
+                out[i * k + j] = dot(F + i, P, v + j, k, i + 1)
             else:
-                out[i * k + j] = _dot(F + (i * P + i), 1, v + (i * k + j), k, P - i)
+                out[i * k + j] = dot(F + (i * P + i), 1, v + (i * k + j), k, P - i)
 
 
 @jitable
@@ -98,13 +82,13 @@ def _factor(G: Pointer, F: Pointer, P: int) -> None:
     """F = L⁻ᵀ for the Cholesky factor L, which overwrites the lower triangle of G."""
     for j in range(P):
         row = G + j * P
-        inverse = 1.0 / sqrt(row[j] - _dot(row, 1, row, 1, j))
+        inverse = 1.0 / sqrt(row[j] - dot(row, 1, row, 1, j))
         F[j * P + j] = inverse
         for i in range(j + 1, P):
-            G[i * P + j] = (G[i * P + j] - _dot(G + i * P, 1, row, 1, j)) * inverse
+            G[i * P + j] = (G[i * P + j] - dot(G + i * P, 1, row, 1, j)) * inverse
             F[i * P + j] = splat(0.0)
         for i in range(j):
-            F[i * P + j] = (0.0 - _dot(row + i, 1, F + (i * P + i), 1, j - i)) * inverse
+            F[i * P + j] = (0.0 - dot(row + i, 1, F + (i * P + i), 1, j - i)) * inverse
 
 
 @jitable
@@ -140,7 +124,7 @@ def _newton_step(B: Bundle, P: int, k: int, mode: int) -> None:
             for t in range(i + 1):
                 B.correction[t] = B.ridge[t] * B.basis[t * P + i]
             for j in range(i + 1):
-                B.gram[i * P + j] += _dot(B.correction, 1, B.basis + j, P, j + 1)
+                B.gram[i * P + j] += dot(B.correction, 1, B.basis + j, P, j + 1)
             B.gram[i * P + i] = where(B.diagonal[i] == 0.0, 1.0, B.gram[i * P + i])
             for j in range(k):
                 B.step[i * k + j] += B.cross[i * k + j]
@@ -150,7 +134,7 @@ def _newton_step(B: Bundle, P: int, k: int, mode: int) -> None:
         for i in range(P * P):
             B.basis[i] = B.correction[i]
     for j in range(k):
-        B.rss[j] -= _dot(B.step + j, k, B.step + j, k, P)
+        B.rss[j] -= dot(B.step + j, k, B.step + j, k, P)
     _apply(B.step, B.basis, False, B.step, P, k)
     for i in range(P):
         for j in range(k):
@@ -176,11 +160,7 @@ def _solve_bundle(
         tiny += where((diagonal > 0.0) & (diagonal < SMALLEST_MOMENT), 1.0, 0.0)
         B.gram[i * P + i] = where(diagonal == 0.0, 1.0, diagonal)
     _factor(B.gram, B.basis, P)
-    inflation, variance = zero, zero
-    for i in range(P):
-        row = B.basis + (i * P + i)
-        squares = where(B.diagonal[i] == 0.0, 0.0, _dot(row, 1, row, 1, P - i))
-        inflation, variance = inflation + squares * B.diagonal[i], variance + squares
+    inflation, variance = inflations(B.basis, B.diagonal, P)
     for i in range(P * k):
         B.coef[i] = zero
     for j in range(k):

@@ -13,7 +13,8 @@ from .simd import (
     as_doubles,
     release,
 )
-from .tiles import carve, fill, scratch_size, set_transform, squared_lengths
+from .sums import set_transform, squared_lengths
+from .tiles import carve, fill, scratch_size
 from .xla import PARTS, entry, operand, result, settings, split_count
 
 

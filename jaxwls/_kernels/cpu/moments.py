@@ -11,17 +11,8 @@ from jax import Array
 from ..._problem import Moments, Problem
 from .operands import EXTRA, FLAGS, cycles_per_row, launch_on, open_data, part_of, rows_of
 from .simd import allocate, as_doubles, release
-from .tiles import (
-    PLAIN,
-    RESIDUALS,
-    SCORES,
-    WHITENED,
-    accumulate,
-    carve,
-    layout,
-    scratch_size,
-    set_transform,
-)
+from .sums import PLAIN, RESIDUALS, SCORES, WHITENED, accumulate, set_transform
+from .tiles import carve, layout, scratch_size
 from .xla import PARTS, entry, operand, result, settings, split_count
 
 

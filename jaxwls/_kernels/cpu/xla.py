@@ -57,6 +57,7 @@ TASKS = (
     "measure_rows",
     "add_totals",
     "sort_groups",
+    "solve_windows",
 )
 HELPER = 0
 
