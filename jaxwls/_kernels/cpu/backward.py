@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from ..._problem import Problem
+from .narrow import pull_back_lanes
 from .operands import EXTRA, FLAGS, launch_on, open_data, part_of, rows_of
 from .product import DENSE, multiply
 from .simd import (
@@ -210,6 +211,8 @@ def pull_back(problem: Problem, states: list[Array], wanted: list[bool]) -> tupl
     )
     sums_dw = run > 1 and w is not None and all(map(operator.le, w.shape, owners))
 
+    in_lanes = k == run == parts == 1 and p <= LANES and math.prod(batch) >= 8 * LANES
+
     def spec(array: Array | None, tail: tuple[int, ...], summed: bool) -> tuple:
         if array is None:
             return (0,), np.float32, owners if summed else batch
@@ -221,13 +224,14 @@ def pull_back(problem: Problem, states: list[Array], wanted: list[bool]) -> tupl
 
     found = launch_on(
         problem,
-        pull_back_rows,
+        pull_back_lanes if in_lanes else pull_back_rows,
         [spec(X, (n, p), True), spec(y, (n, k), False), spec(w, (n,), sums_dw)],
         *states,
         batch=batch,
         flags=[run, sums_dw],
         cycles=run * cycles,
         parts=parts,
+        bundle=LANES if in_lanes else 1,
     )
 
     def reduced(array: Array, gradient: Array) -> Array:

@@ -11,6 +11,7 @@ from jax import Array
 
 from ..._problem import INVALID_INPUT, OK, RANK_DEFICIENT, UNSETTLED, Problem, Solution
 from ..limits import SMALLEST_MOMENT, limits
+from . import narrow
 from .bundles import dot, inflations
 from .operands import EXTRA, Data, cycles_per_row, launch_on, open_data, rows_of
 from .simd import (
@@ -37,6 +38,8 @@ from .tiles import Scratch, carve, scratch_size
 from .xla import Buffer, entry, operand, result
 
 TRUST, WHITEN, REFINE, CANCELLATION, DRIFT, OVERFLOW = range(6)  # the fields of `Limits`
+# Sums in lanes are not blocked, so their rounding error grows faster with the rows.
+LONGEST_IN_LANES = 4096
 
 
 class Bundle(NamedTuple):
@@ -53,6 +56,7 @@ class Bundle(NamedTuple):
     ridge: Pointer
     diagonal: Pointer
     nobs: Pointer
+    spare: Pointer  # for `narrow`
 
 
 @inlined
@@ -62,7 +66,7 @@ def _bundle(memory: Pointer, P: int, k: int) -> Bundle:
     c = b + 3 * P * k
     d = c + 2 * k
     square, tall = (a, a + P * P, a + 2 * P * P), (b, b + P * k, b + 2 * P * k)
-    return Bundle(*(square + tall + (c, c + k, d, d + P, d + 2 * P)))
+    return Bundle(*(square + tall + (c, c + k, d, d + P, d + 2 * P, d + (2 * P + 1))))
 
 
 @jitable
@@ -111,6 +115,24 @@ def _gather_moments(data: Data, S: Scratch, B: Bundle, first: int, count: int, m
                 cross[(i * k + j) * LANES] = S.moments[(P + j) * L.width + i]
 
 
+@inlined
+def _gather_in_lanes(data: Data, B: Bundle, first: int, count: int) -> None:
+    P, k, addresses, found = data.L.columns, data.L.k, as_doubles(B.spare), B.spare + 7
+    narrow.locate(addresses, data, first, count)
+    dtypes = data.X.array[1], data.y.array[1], data.w.array[1]
+    narrow.add_lanes(as_doubles(found), addresses, dtypes, data.n, data.L)
+    B.nobs[0] = found[0]
+    for i in range(P + k):
+        row = found + (1 + i * narrow.MOST_COLUMNS)
+        for j in range(min(i + 1, P)):
+            if i < P:
+                B.gram[i * P + j] = row[j]
+            else:
+                B.cross[j * k + i - P] = row[j]
+        if i >= P:
+            B.rss[i - P] = row[i]
+
+
 @jitable
 def _newton_step(B: Bundle, P: int, k: int, mode: int) -> None:
     """Move `coef` to the minimum, given the moments of the residuals at `coef`."""
@@ -149,7 +171,11 @@ def _solve_bundle(
 ) -> Lanes:
     """Solve `count` problems and return their status."""
     P, k = data.L.columns, data.L.k
-    _gather_moments(data, S, B, first, count, np.int64(PLAIN))
+    plain = data.bounds.size + data.X_columns + data.y_columns == 0
+    if plain and P + k <= narrow.MOST_COLUMNS and 2 * count > LANES and data.n <= LONGEST_IN_LANES:
+        _gather_in_lanes(data, B, first, count)
+    else:
+        _gather_moments(data, S, B, first, count, np.int64(PLAIN))
     zero = splat(0.0)
     size, tiny, dead, bad_ridge = zero, zero, zero, zero
     for i in range(P):
@@ -203,7 +229,8 @@ def solve_stack(frame: int, begin: int, end: int) -> None:
     data = open_data(frame, result(frame, 0))
     P, k = data.L.columns, data.L.k
     ridge, limit = operand(frame, EXTRA), as_doubles(operand(frame, EXTRA + 1).array[0])
-    memory = allocate(scratch_size(data.L) + LANES * (3 * P * (P + k) + 2 * (P + k) + 1))
+    registers = 3 * P * (P + k) + 2 * (P + k) + 8
+    memory = allocate(scratch_size(data.L) + LANES * registers + narrow.SCRATCH)
     S = carve(memory, data.L)
     B = _bundle(S.end, P, k)
     coef, status, basis = data.batch, result(frame, 1), result(frame, 2)

@@ -258,7 +258,7 @@ def windows(problem: Problem, log_decay: Array, window: int | None) -> tuple[Sol
         cycles=n * (100 + P * P * (P + k) // 2),
         parts=-(-n // (LANES * stretch)),
     )
-    root, scaled_mean, spread, nobs, logs, levels = jnp.split(sums, np.cumsum([1, k, k, 1, 1]), -1)
+    root, scaled_mean, spread, nobs, logs, values = jnp.split(sums, np.cumsum([1, k, k, 1, 1]), -1)
     mean = jnp.where(root == 0, 0, scaled_mean / root)
-    totals = Totals(nobs[..., 0], root[..., 0] ** 2, logs[..., 0], mean, spread, 0 * mean, levels)
+    totals = Totals(nobs[..., 0], root[..., 0] ** 2, logs[..., 0], mean, spread, 0 * mean, values)
     return Solution(coef, status, basis, kept, rss, totals.nobs), totals

@@ -58,6 +58,7 @@ TASKS = (
     "add_totals",
     "sort_groups",
     "solve_windows",
+    "pull_back_lanes",
 )
 HELPER = 0
 
