@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 ON_GPU = jax.default_backend() == "gpu"
-SECONDS = 0.4  # of timed calls for each figure, and at least three calls
+SECONDS, CALLS, PATIENCE = 0.3, 21, 1.5  # time that long and that often, or 3 calls if too slow
 
 
 def problems(*shape, dtype=np.float32):
@@ -44,8 +44,8 @@ def milliseconds(fun, *args):
 
     time.sleep(0.1)  # lets another library's threads stop spinning
     once(), once()
-    times, deadline = [], time.perf_counter() + SECONDS
-    while len(times) < 3 or time.perf_counter() < deadline:
+    times = []
+    while len(times) < 3 or sum(times) < (SECONDS if len(times) >= CALLS else PATIENCE):
         times.append(once())
     return 1e3 * np.median(times)
 

@@ -18,7 +18,7 @@ def matmul(A: Array, B: Array) -> Array:
     """A @ B in float64. Thin products are spelt out, so that they fuse with their neighbours."""
     A, B = wide(A), wide(B)
     (rows, inner), columns = A.shape[-2:], B.shape[-1]
-    if 0 < inner <= SHORT and (columns == 1 or rows <= 2 * SHORT):
+    if 0 < inner <= SHORT and (columns == 1 or max(rows, inner) <= SHORT // 2):
         terms = (A[..., i, None] * B[..., i, None, :] for i in range(inner))
         return functools.reduce(jnp.add, terms)
     if columns == 1 and _backend.target.value == "cuda":  # there, a sum fuses with reading A
