@@ -15,6 +15,13 @@ from ._arrays.borrow import borrow
 _demanding: set[tuple] = set()
 
 
+def borrowing(given: Data) -> Data:
+    """If all arrays are NumPy's, let the kernels read X, y and w where they lie."""
+    if not all(isinstance(a, np.ndarray | float | None) for a in given):
+        return given
+    return given._replace(X=borrow(given.X), y=borrow(given.y), w=borrow(given.w))
+
+
 def run(entry: Callable[..., tuple], given: Data, form: Form, check: Any, **options: Any) -> Any:
     """`entry(given, form=form, **options)` returns its result and whether any problem failed.
 
@@ -22,9 +29,7 @@ def run(entry: Callable[..., tuple], given: Data, form: Form, check: Any, **opti
     for its status anyway, so it first tries without.
     """
     arrays = [a for a in given if a is not None and type(a) is not float]
-    passed = given
-    if all(isinstance(a, np.ndarray) for a in arrays):
-        passed = given._replace(X=borrow(given.X), y=borrow(given.y), w=borrow(given.w))
+    passed = borrowing(given)
     if _arguments.flag("check", check) and all(map(_is_plain, arrays)):
         signature = entry, form, *((a.shape, a.dtype) for a in arrays)
         if signature not in _demanding:

@@ -71,7 +71,7 @@ class Region:
             for a, axes in zip(args, missing, strict=True)
         )
         outputs = tuple((s.shape, s.dtype) for s in shapes)
-        devices = _partition.request_devices() if self.partitioning else None
+        devices = None if self.portable else _partition.request_devices()  # for nested regions too
         return _region_p.bind(*cast, region=self, outputs=outputs, devices=devices)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from . import _arguments, _bad_values
+from . import _arguments, _bad_values, _eager
 from ._arguments import Data, Form
 from ._arrays import entry_point, frames, is_true
 from ._fit import without_rows
@@ -162,7 +162,9 @@ class Stream:
             _arguments.data(X, y, w),
             frames.same_names(frames.column_names(X), self._names),
         )
-        state, rounding, failed = _update(self._state, self._rounding, given, form=self._form)
+        on_host = isinstance(self._state.summary.invalid, np.ndarray)
+        passed = _eager.borrowing(given) if on_host else given
+        state, rounding, failed = _update(self._state, self._rounding, passed, form=self._form)
         _bad_values.check(check, failed, given, self._form)
         return Stream(state, rounding, self._form, names)
 

@@ -50,9 +50,9 @@ def test_large_numpy_arrays_are_read_in_place_at_any_offset(dtype):
 
     X, y, w = map(offset, sample(1, 3001, 23, 3))
     X[-1, :, 2] = X[-1, :, 1]
-    coef = jaxwls.solve(X, y, w)
+    coefs = jaxwls.solve(X, y, w), jaxwls.Stream.empty(3).update(X, y, w).fit().coef
     for b in (0, -2, -1):
-        assert_near(coef[b], exact_coef(X[b], y[b], w[b]), 1e-7)
+        assert_near(tuple(coef[b] for coef in coefs), [exact_coef(X[b], y[b], w[b])] * 2, 1e-7)
 
 
 @pytest.mark.parametrize("library", [pd, pl])

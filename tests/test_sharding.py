@@ -44,6 +44,7 @@ def exchanged(compiled):
 FUNCTIONS = {
     "solve": with_gradient(jaxwls.solve),
     "fit": lambda *a: (jaxwls.fit(*a, ridge=1.0, cov="HC3").stderr,),
+    "rolling": lambda *a: (jaxwls.rolling(*a, window=9).coef[:, 9:],),
     "stream": lambda *a: (jaxwls.Stream.empty(P).update(*a).fit().coef,),
 }
 
@@ -51,7 +52,12 @@ FUNCTIONS = {
 @pytest.mark.parametrize(
     ("name", "axis", "kind"),
     [
-        *((name, axis, AxisType.Auto) for name in FUNCTIONS for axis in ("batch", "rows")),
+        *(
+            (name, axis, AxisType.Auto)
+            for name in ("solve", "fit", "stream")
+            for axis in ("batch", "rows")
+        ),
+        ("rolling", "batch", AxisType.Auto),
         ("solve", "batch", AxisType.Explicit),
         ("solve", "rows", AxisType.Explicit),
     ],

@@ -27,8 +27,10 @@ def summarise(problem: Problem) -> Summary:
 
     def slow() -> Summary:
         solution = _kernels.refine(problem, first, True)
-        flagged = primal.doubtful(problem, solution.status)
-        return redo(problem, flagged, from_factor(solution), Chunk.summary)
+        rows = problem.from_sources()
+        return redo(
+            rows, primal.doubtful(rows, solution.status), from_factor(solution), Chunk.summary
+        )
 
     first = _kernels.fast_pass(problem, True)
     if 0 in (problem.n, *problem.batch):
