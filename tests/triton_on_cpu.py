@@ -50,5 +50,5 @@ def compile_for(capability, launch, operands, results):
         launch.constants,
         {(i,): [["tt.divisibility", 16]] for i in range(len(arrays))},
     )
-    options = {"num_warps": launch.warps, "num_stages": launch.stages}
+    options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True}
     return triton.compile(source, GPUTarget("cuda", capability, 32), options)
