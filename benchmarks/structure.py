@@ -104,6 +104,11 @@ def by_segments(groups, count, X, y, w):
     return jax_cholesky(*(jax.ops.segment_sum(a, groups, count) for a in terms))[..., 0]
 
 
+def coef_of(fun, **options):
+    """An eager call makes the whole `Fit`. Waiting on that would convert it for JAX as well."""
+    return lambda *arrays: fun(*arrays, **options).coef
+
+
 def series():
     X, y, w = arrays = problems(200_000, 8, dtype=np.float64)
     groups = np.random.default_rng(1).integers(0, 4000, len(y), np.int32)
@@ -116,7 +121,7 @@ def series():
 
     table("200,000 × 8 in float64, ms", "job", "jaxwls", "peer", "its time", "ratio")
     for window in (20, 250, 5000, None):
-        ours = milliseconds(functools.partial(jaxwls.rolling, window=window), *arrays)
+        ours = milliseconds(coef_of(jaxwls.rolling, window=window), *arrays)
         expression = target.rolling_ols(
             *columns, window_size=window or len(y), min_periods=8, **options
         )
@@ -126,7 +131,7 @@ def series():
             "polars-ols",
             milliseconds(frame.select, expression),
         )
-    ours = milliseconds(functools.partial(jaxwls.grouped, groups=groups), *arrays)
+    ours = milliseconds(coef_of(jaxwls.grouped, groups=groups), *arrays)
     by_polars = milliseconds(frame.group_by("group").agg, target.wls(*columns, **options))
     show("`grouped`, 4,000 groups", ours, "polars-ols", by_polars)
     with jax.enable_x64(True):
