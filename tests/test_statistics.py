@@ -169,6 +169,16 @@ def test_student_far_into_the_tail():
     )
 
 
+def test_student_changes_with_its_degrees_of_freedom():
+    def tails(t, df):
+        return mpmath.betainc(df / 2, 0.5, 0, df / (df + t**2), True)
+
+    t, df = (a.ravel() for a in np.meshgrid([0.5, 2, 9], [0.7, 5, 900]))
+    want = [float(mpmath.diff(lambda n, x=x: tails(x, n), n)) for x, n in zip(t, df, strict=True)]
+    got = in_float64(jax.grad(lambda df, t: student.two_sided(t, df).sum()), df, t)
+    np.testing.assert_allclose(got, want, rtol=1e-7)
+
+
 def test_95_percent_intervals_cover_95_percent():
     rng = np.random.default_rng(4)
     X, _, w = sample(4, 9, 2)

@@ -1,69 +1,109 @@
-"""Student's t distribution: accurate far into the tail, and differentiable in both arguments."""
+"""Student's t distribution: accurate far into the tail, and differentiable in both arguments.
+
+With a = df/2 and x = df/(df + t²), the two tails hold I_x(a, ½), the incomplete beta function.
+JAX's `betainc` loops until it converges, which makes a GPU wait for the host on every turn, and
+its `gammaln` needs a 64-bit bitcast, which TPUs lack. For b = ½ there is a closed form instead.
+
+Put x = exp(−u) and T = a − ¼. The integral for B(a, ½)·I_x(a, ½) then becomes
+
+    ∫ exp(−T·v) v^(−½) (sinh(v/2) / (v/2))^(−½) dv    from u to ∞,
+
+and each term c_k·v^(2k) of the last factor's series gives c_k·Γ(2k + ½, T·u) / T^(2k + ½). That
+converges quickly for large a, so a is first raised by the recurrence
+
+    B(a, ½)·I_x(a, ½) = x^a √(1 − x) / a + (a + ½) / a · B(a + 1, ½)·I_x(a + 1, ½).
+"""
+
+import math
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy import special
 
-NEARLY_NORMAL = 1e4  # degrees of freedom from which the incomplete beta function loses digits
+from .._algebra import root
+
+# With these many steps and terms, the first term left out is below 1e-16 for every a and x.
+STEPS = 12
+SERIES = (
+    1,
+    -1 / 48,
+    1 / 2560,
+    -61 / 7741440,
+    1261 / 7431782400,
+    -79 / 20761804800,
+    66643 / 761775532277760,
+)
+LARGEST = 1e150  # a t whose square is still finite
+NEWTON_STEPS = 7  # enough for 1e-12, from 0.001 to 1e9 degrees of freedom
 
 
-def _log_density(t: Array, df: Array) -> Array:
-    return -special.betaln(df / 2, 0.5) - (jnp.log(df) + (df + 1) * jnp.log1p(t * t / df)) / 2
+@jax.custom_jvp
+def _gaussian_tail(x: Array) -> Array:
+    """Γ(½, x²). It has its own rule, as JAX's for `erfc` needs a 64-bit bitcast."""
+    return math.sqrt(math.pi) * special.erfc(x)
 
 
-def _by_beta(t: Array, df: Array) -> Array:
-    # Near t = 0 the complement keeps the digits that df / (df + t²) would round away.
-    near, share = t < 1, 1 / (1 + df / (t * t))
-    a, b = jnp.where(near, 0.5, df / 2), jnp.where(near, df / 2, 0.5)
-    value = special.betainc(a, b, jnp.where(near, share, 1 / (1 + t * t / df)))
-    return jnp.where(near, 1 - value, value)
+_gaussian_tail.defjvps(lambda dx, _, x: -2 * jnp.exp(-x * x) * dx)
 
 
-def _by_normal(t: Array, df: Array) -> Array:
-    """Hill's (1970) normalising transformation."""
-    a = df - 0.5
-    b, s = 48 * a * a, jnp.minimum(a * jnp.log1p(t * t / df), 1600)
-    second = (((4 * s + 33) * s + 240) * s + 855) / (10 * (b + 0.8 * s * s + 100))
-    return special.erfc(jnp.sqrt(s / 2) * (1 + (s + 3 - second) / b))
+def _incomplete_beta(t: Array, df: Array) -> Array:
+    """B(a, ½)·I_x(a, ½). At t = 0 that is B(a, ½)."""
+    a, u = df / 2, jnp.log1p(t * t / df)
+    T = a + STEPS - 0.25
+    z = jnp.minimum(T * u, 800)  # from there on, exp(−z) is zero
+    gamma, power, total = _gaussian_tail(root(z)), root(z) * jnp.exp(-z), jnp.zeros(())
+    for k, c in enumerate(SERIES):
+        total += c * gamma * (1 / T) ** (2 * k)
+        for s in (2 * k + 0.5, 2 * k + 1.5):  # Γ(s + 1, z) = s·Γ(s, z) + z^s·exp(−z)
+            gamma, power = s * gamma + power, power * z
+    total, sine = total / jnp.sqrt(T), t / jnp.sqrt(df + t * t)
+    for step in reversed(range(STEPS)):
+        total = (jnp.exp(-(a + step) * u) * sine + (a + step + 0.5) * total) / (a + step)
+    return total
 
 
-def _tail(t: Array, df: Array, large: Array) -> Array:
-    return jnp.where(large, _by_normal(t, df), _by_beta(t, jnp.where(large, 1, df)))
+def _beta(df: Array) -> Array:
+    return _incomplete_beta(jnp.zeros_like(df), df)
+
+
+def _density(t: Array, df: Array) -> Array:
+    return jnp.exp(-(df + 1) / 2 * jnp.log1p(t * t / df)) / (jnp.sqrt(df) * _beta(df))
+
+
+def _tails(t: Array, df: Array) -> Array:
+    return _incomplete_beta(jnp.minimum(t, LARGEST), df) / _beta(df)
 
 
 @jax.custom_jvp
 def two_sided(t: Array, df: Array) -> Array:
     """P(|T| > t) for t ≥ 0 and df > 0."""
-    return _tail(t, df, df >= NEARLY_NORMAL)
+    return jnp.minimum(_tails(t, df), 1)
 
 
 @two_sided.defjvp
 def _two_sided_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (t, df), (dt, ddf) = primals, tangents
-    # The slope in df, which a ridge moves, has no closed form. This is good to about 1e-6.
-    h = 1e-3 / jnp.sqrt(1 + lax.stop_gradient(jnp.minimum(t * t, df)))
-    near, far = (two_sided(t, df * (1 + s)) - two_sided(t, df * (1 - s)) for s in (h, 2 * h))
-    slope = (8 * near - far) / (12 * h * df)
-    return two_sided(t, df), -2 * jnp.exp(_log_density(t, df)) * dt + slope * ddf
+    # In t, the series would lose the derivative at 0, where it takes the root of t².
+    through_df = jax.jvp(lambda df: _tails(t, df), (df,), (ddf,))[1]
+    return two_sided(t, df), through_df - 2 * _density(t, df) * dt
 
 
 @jax.custom_jvp
 def critical_value(alpha: Array, df: Array) -> Array:
     """The t for which `two_sided(t, df)` is alpha."""
 
-    def step(state: tuple) -> tuple:
+    def step(_: Array, t: Array) -> Array:
         # Newton on log P against log t. That curve is concave, so after one step the iterates fall.
-        t, _, turns = state
-        tail = jnp.maximum(two_sided(t, df), 1e-300)
-        change = jnp.log(tail / alpha) * tail / (2 * t * jnp.exp(_log_density(t, df)))
-        new = jnp.minimum(t * jnp.exp(change), 1e150)
-        return new, abs(new / t - 1) > 1e-9, turns + 1
+        tail = jnp.maximum(_tails(t, df), 1e-300)
+        change = jnp.log(tail / alpha) * tail / (2 * t * _density(t, df))
+        return jnp.minimum(t * jnp.exp(change), LARGEST)
 
-    start = -special.ndtri(alpha / 2) * jnp.ones_like(df)
-    state = start, jnp.ones_like(start, bool), 0
-    t = lax.while_loop(lambda s: s[1].any() & (s[2] < 50), step, state)[0]
-    return jnp.where(t < 1e150, t, jnp.inf)
+    # Pólya's approximation to the normal quantile, and the quantile of a density that stays flat.
+    normal = root(-math.pi / 2 * (jnp.log(alpha) + jnp.log1p(1 - alpha)))
+    flat = (1 - alpha) * jnp.sqrt(df) * _beta(df) / 2
+    t = lax.fori_loop(0, NEWTON_STEPS, step, jnp.maximum(normal, flat))
+    return jnp.where(t < LARGEST, t, jnp.inf)
 
 
 @critical_value.defjvp
@@ -71,5 +111,5 @@ def _critical_value_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (alpha, df), (dalpha, ddf) = primals, tangents
     t = critical_value(alpha, df)
     at = jnp.where(jnp.isfinite(t), t, 1)
-    moved = jax.jvp(lambda df: two_sided(at, df), (df,), (ddf,))[1]
-    return t, (moved - dalpha) / (2 * jnp.exp(_log_density(at, df)))
+    moved = jax.jvp(lambda df: _tails(at, df), (df,), (ddf,))[1]
+    return t, (moved - dalpha) / (2 * _density(at, df))
