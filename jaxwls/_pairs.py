@@ -4,6 +4,7 @@
 keeps 48 bits, and so do its tangents and cotangents.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ._autodiff import replaced
 from ._float64 import linear_map
 from ._problem import wide
 
@@ -20,24 +22,46 @@ class Bits(NamedTuple):
     lower: Array
 
 
-def to_bits(tree: Any) -> Any:
-    def pack(array: Array) -> Array | Bits:
-        if array.dtype != jnp.float64:
-            return array
-        bits = lax.bitcast_convert_type(array, jnp.uint64)
-        return Bits((bits >> 32).astype(jnp.uint32), bits.astype(jnp.uint32))
+def _cut(array: Array) -> Bits:
+    bits = lax.bitcast_convert_type(array, jnp.uint64)
+    return Bits((bits >> 32).astype(jnp.uint32), bits.astype(jnp.uint32))
 
-    return jax.tree.map(pack, tree)
+
+def _paste(bits: Bits) -> Array:
+    whole = bits.upper.astype(jnp.uint64) << 32 | bits.lower.astype(jnp.uint64)
+    return lax.bitcast_convert_type(whole, jnp.float64)
+
+
+# XLA:TPU has no 64-bit bitcast. Its float64 is a sum of two float32, so those two are exact.
+
+
+def _cut_on_tpu(array: Array) -> Bits:
+    return Bits(*(lax.bitcast_convert_type(half, jnp.uint32) for half in _split(array)))
+
+
+def _paste_on_tpu(bits: Bits) -> Array:
+    return _join(Pair(*(lax.bitcast_convert_type(half, jnp.float32) for half in bits)))
+
+
+def _convert(tree: Any, wanted: Callable[[Any], bool], usual: Callable, on_tpu: Callable) -> Any:
+    leaves, structure = jax.tree.flatten(tree, lambda leaf: isinstance(leaf, Bits))
+    places = [i for i, leaf in enumerate(leaves) if wanted(leaf)]
+    if not places:
+        return tree
+    converted = lax.platform_dependent(
+        [leaves[i] for i in places],
+        default=lambda some: list(map(usual, some)),
+        tpu=lambda some: list(map(on_tpu, some)),
+    )
+    return jax.tree.unflatten(structure, replaced(leaves, places, converted))
+
+
+def to_bits(tree: Any) -> Any:
+    return _convert(tree, lambda leaf: leaf.dtype == jnp.float64, _cut, _cut_on_tpu)
 
 
 def from_bits(tree: Any) -> Any:
-    def unpack(leaf: Any) -> Array:
-        if not isinstance(leaf, Bits):
-            return leaf
-        bits = leaf.upper.astype(jnp.uint64) << 32 | leaf.lower.astype(jnp.uint64)
-        return lax.bitcast_convert_type(bits, jnp.float64)
-
-    return jax.tree.map(unpack, tree, is_leaf=lambda leaf: isinstance(leaf, Bits))
+    return _convert(tree, lambda leaf: isinstance(leaf, Bits), _paste, _paste_on_tpu)
 
 
 class Pair(NamedTuple):

@@ -1,11 +1,13 @@
 """What jaxwls does to a process, and what outlives one."""
 
 import os
+import re
 import subprocess
 import sys
 
 import jax
 import numpy as np
+import pytest
 from truth import assert_near, sample, single
 
 import jaxwls
@@ -45,6 +47,21 @@ def test_the_portable_path_exports_with_its_gradient():
         exported = jax.export.export(step, platforms=["cpu", "cuda", "tpu"])(*args)
     assert "@jaxwls" not in exported.mlir_module()
     assert_near(jax.export.deserialize(exported.serialize()).call(*args), step(*args), 1e-6)
+
+
+@pytest.mark.parametrize("name", ["fit", "rolling", "stream", "variance"])
+def test_a_program_for_a_tpu_has_no_64_bit_bitcast(name):
+    results = {
+        "fit": lambda *a: jaxwls.fit(*a, cov=jaxwls.Cluster(np.arange(12) % 3)).pvalues,
+        "rolling": lambda *a: jaxwls.rolling(*a, window=5, decay=0.9).conf_int(),
+        "stream": lambda *a: jaxwls.Stream.empty(3).update(*a).fit().reml_log_likelihood,
+        "variance": lambda X, y, w: jaxwls.fit_variance(X, y, X, w=w).gamma,
+    }
+    step = jax.jit(jax.value_and_grad(lambda *a: results[name](*a).sum(), (0, 1, 2)))
+    text = step.trace(*single(*sample(0, 12, 3))).lower(lowering_platforms=("tpu",)).as_text()
+    bitcasts = re.findall("bitcast_convert.*", text)
+    assert "f64>" in text
+    assert not [line for line in bitcasts if re.search("[fi]64>", line)]
 
 
 def test_new_shapes_reuse_the_compiled_kernels():

@@ -5,17 +5,23 @@ repeat each other in x and disagree in y, though the exact answer is then well d
 """
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .._algebra import finite, only
 from .._problem import Problem, Solution
 from .flagged import Chunk
 
+# A table, since XLA's `exp2` is not exact and `ldexp` needs a 64-bit bitcast, which TPUs lack.
+LEAST_EXPONENT = -1022
+POWERS_OF_TWO = np.ldexp(1.0, np.arange(LEAST_EXPONENT, 1024))
+
 
 def _split(A: Array, bits: int) -> tuple[Array, Array]:
     """A's leading bits, on one grid for each column, and the rest."""
-    exponent = lax.bitcast_convert_type(abs(A).max(-2, keepdims=True), jnp.int64) >> 52
-    grid = lax.bitcast_convert_type(jnp.maximum(exponent + 1 - bits, 1) << 52, jnp.float64)
+    exponent = jnp.ceil(jnp.log2(abs(A).max(-2, keepdims=True))) - bits
+    place = (jnp.maximum(exponent, LEAST_EXPONENT) - LEAST_EXPONENT).astype(jnp.int32)
+    grid = jnp.take(POWERS_OF_TWO, place, mode="clip")
     high = lax.round(A / grid) * grid
     return high, A - high
 
