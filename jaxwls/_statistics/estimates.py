@@ -32,6 +32,7 @@ class Estimates:
     # Statistics start from square roots, as a sum of squares of float32 data may overflow float32.
     root_rss: Array
     root_explained: Array  # signed. Explained is the rss of the mean (or of zero) minus the fit's
+    varies: Array  # whether y leaves anything to explain
     centred: Array
     log_weight: Array  # Σ log w
     tolerance: Array  # of the rank decision
@@ -99,6 +100,7 @@ def estimate(
         parameters=output(used, False),
         root_rss=output(root(rss)),
         root_explained=output(root(baseline - rss) - root(rss - baseline)),
+        varies=jnp.broadcast_to(baseline > 0, rss.shape),
         centred=centred,
         log_weight=output(totals.log_weight, False),
         tolerance=jnp.broadcast_to(problem.rank_tolerance(), batch).astype(jnp.float32),

@@ -120,20 +120,20 @@ def _prediction_interval(fit: Opened, X: Array, noise: Array, valid: Array, leve
 
 
 def r_squared(fit: Opened) -> Array:
-    return divide(fit.explained, fit.explained + fit.rss, jnp.nan)
+    return _defined(fit.stored.varies, divide(fit.explained, fit.explained + fit.rss, jnp.nan))
 
 
 def adj_r_squared(fit: Opened) -> Array:
     baseline = fit.explained + fit.rss
     excess = fit.explained - (fit.parameters - fit.centred) * fit.dispersion
-    return _defined(fit.df_resid > 0, divide(excess, baseline, jnp.nan))
+    return _defined(fit.stored.varies & (fit.df_resid > 0), divide(excess, baseline, jnp.nan))
 
 
 def f_statistic(fit: Opened) -> Array:
     terms = fit.parameters - fit.centred
     exact = jnp.where(fit.explained > 0, jnp.inf, jnp.nan)
     value = divide(divide(fit.explained, terms), fit.dispersion, exact)
-    return _defined((terms > 0) & (fit.df_resid > 0) & (fit.explained + fit.rss > 0), value)
+    return _defined((terms > 0) & (fit.df_resid > 0) & fit.stored.varies, value)
 
 
 def _profiled(fit: Opened, count: Array) -> Array:
