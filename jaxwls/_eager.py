@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from . import _arguments, _bad_values
@@ -30,7 +29,7 @@ def run(entry: Callable[..., tuple], given: Data, form: Form, check: Any, **opti
     """
     arrays = [a for a in given if a is not None and type(a) is not float]
     passed = borrowing(given)
-    if _arguments.flag("check", check) and all(map(_is_plain, arrays)):
+    if _arguments.flag("check", check) and all(map(is_known, arrays)):
         signature = entry, form, *((a.shape, a.dtype) for a in arrays)
         if signature not in _demanding:
             result, failed = entry(passed, form=form._replace(hasty=True), **options)
@@ -40,7 +39,3 @@ def run(entry: Callable[..., tuple], given: Data, form: Form, check: Any, **opti
     result, failed = entry(passed, form=form, **options)
     _bad_values.check(check, failed, given, form)
     return result
-
-
-def _is_plain(array: Any) -> bool:
-    return not isinstance(array, jax.core.Tracer)

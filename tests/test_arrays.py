@@ -133,3 +133,52 @@ def test_torch_views_half_precision_and_later_edits(torch):
         coef.sum().backward()
     with pytest.raises(TypeError, match="both JAX arrays and PyTorch tensors"):
         jaxwls.solve(design, jnp.ones(10))
+
+
+def test_a_pinned_tensor_stays_on_the_cpu(torch, monkeypatch):
+    design = torch.tensor(X)
+    if torch.cuda.is_available():
+        design = design.pin_memory()
+    else:
+        monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: True)
+    assert_near(jaxwls.solve(design, y).numpy(), exact_coef(X, y), 1e-14)
+
+
+def test_rocm_users_are_sent_to_jaxs_rocm_build(torch, monkeypatch):
+    from jaxwls._arrays import tensors
+
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.raises(RuntimeError, match="ROCm build"):
+        tensors._start_jax.__wrapped__("cuda")
+
+
+@pytest.fixture
+def gpus(torch):
+    if not (torch.cuda.is_available() and jax.default_backend() == "gpu"):
+        pytest.skip("needs a GPU")
+    return [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
+
+
+def test_unaligned_views_on_each_gpu(torch, gpus):
+    for gpu in gpus:
+        leaves = [torch.tensor(a, device=gpu).float().requires_grad_() for a in (X, y, w)]
+        coef = jaxwls.solve(*(a[1:] for a in leaves))
+        coef.backward(torch.ones(3, device=gpu)[1:])
+        assert coef.device == gpu
+        want, pull = jax.vjp(lambda *data: jaxwls.solve(*(a[1:] for a in data)), *single(X, y, w))
+        got = coef, *(a.grad for a in leaves)
+        assert_near(tuple(a.numpy(force=True) for a in got), (want, *pull(jnp.ones(2))), 1e-6)
+
+
+def test_a_gpu_tensor_may_be_edited_once_the_call_returns(torch, gpus):
+    design = torch.randn(20_000, 512, 8, device=gpus[0])
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        for slope in range(1, 6):
+            targets = (slope * design.sum(-1)).requires_grad_()
+            coef = jaxwls.solve(design, targets, check=False)
+            (gradient,) = torch.autograd.grad(coef.sum(), targets)
+            total = (gradient * targets).sum(-1)
+            design.normal_()
+            assert torch.allclose(coef, torch.full_like(coef, slope), rtol=1e-5)
+            assert torch.allclose(total, coef.sum(-1), rtol=1e-4)

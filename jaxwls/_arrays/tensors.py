@@ -12,6 +12,13 @@ import torch
 
 from .. import _backend
 
+GPU_ALIGNMENT = 16  # bytes; XLA refuses an argument that starts elsewhere, such as y[1:]
+ADVICE = {
+    "cpu": 'If you set JAX_PLATFORMS, include "cpu" in it.',
+    "cuda": "Install JAX's CUDA build, which the `cuda` extra of jaxwls does.",
+    "rocm": "Install JAX's ROCm build, as JAX's installation guide describes, or use CPU tensors.",
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Call:
@@ -84,29 +91,51 @@ def _backward(pull: Any, cotangent: Any, *inputs: Any) -> tuple:
 
 
 @functools.cache
-def _start_cuda() -> None:
+def _start_jax(device_type: str) -> None:
     """JAX would reserve 75% of the GPU's memory on starting, unless the user has said otherwise."""
+    platform = "rocm" if device_type == "cuda" and torch.version.hip else device_type
     chosen = any(name.startswith(("XLA_PYTHON_CLIENT_", "XLA_CLIENT_")) for name in os.environ)
     if not chosen:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     try:
-        jax.devices("cuda")
+        jax.devices(platform)
     except RuntimeError as error:
-        raise RuntimeError("CUDA tensors need JAX's CUDA build: install jaxwls[cuda]") from error
+        raise RuntimeError(f"JAX cannot use these tensors' device. {ADVICE[platform]}") from error
     finally:
         if not chosen:
             del os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"]
 
 
-def _run(fun: Callable[..., Any], *args: Any) -> Any:
-    def share(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        return jax.dlpack.from_dlpack(value.detach().resolve_neg().contiguous())
+class OnHost:
+    """A CPU tensor. If it is pinned, PyTorch would report it as CUDA's, and JAX would follow."""
 
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.__dlpack__ = tensor.__dlpack__
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return torch.utils.dlpack.DLDeviceType.kDLCPU, 0
+
+
+def _share(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    tensor = value.detach().resolve_neg().contiguous()
+    if tensor.device.type == "cpu":
+        return jax.dlpack.from_dlpack(OnHost(tensor))
+    with torch.cuda.device(tensor.device):  # PyTorch exports from the current device only
+        is_aligned = tensor.data_ptr() % GPU_ALIGNMENT == 0
+        return jax.dlpack.from_dlpack(tensor if is_aligned else tensor.clone())
+
+
+def _run(fun: Callable[..., Any], *args: Any) -> Any:
+    """JAX must be done reading before the caller may edit a tensor in place.
+
+    On a GPU, `torch.from_dlpack` sees to that: it makes PyTorch's stream wait for the result.
+    """
     with jax.core.eval_context(), jax.enable_x64(True):
-        # JAX must be done reading before the caller may edit a tensor in place.
-        return jax.block_until_ready(fun(*map(share, args)))
+        result = fun(*map(_share, args))
+    on_gpu = any(isinstance(a, torch.Tensor) and a.is_cuda for a in args)
+    return result if on_gpu else jax.block_until_ready(result)
 
 
 class Bridge(torch.autograd.Function):
@@ -153,8 +182,7 @@ def call(fun: Callable[..., Any], args: tuple, static: dict[str, Any]) -> Any:
     if len(devices) > 1:
         raise ValueError(f"tensors must be on one device, but got {sorted(map(str, devices))}")
     (device,) = devices
-    if device.type == "cuda":
-        _start_cuda()
-    elif device.type != "cpu":
+    if device.type not in ("cpu", "cuda"):
         raise ValueError(f"tensors must be on a CPU or a CUDA device, but are on {device}")
+    _start_jax(device.type)
     return _apply(Call(fun, tree, tuple(static.items()), _backend.portable_only.value), leaves)
