@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import jax
 import llvmlite.binding
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from llvmlite import ir
 from numba import types
 
@@ -253,6 +255,22 @@ def _install(task: Callable[[int, int, int], None], slot: int) -> None:
         _tasks[slot] = compiled(task).address
 
 
+# A call's settings. Lowering them compiles its task, so a trace that only asks for shapes, or that
+# ends up on a GPU, compiles nothing.
+_settings_p = Primitive("jaxwls_settings")
+_settings_p.def_abstract_eval(
+    lambda *, task, rank, values: jax.core.ShapedArray((*(1,) * rank, len(values)), np.int64)
+)
+
+
+def _lower_settings(ctx: Any, *, task: Callable[..., None], rank: int, values: tuple) -> list:
+    _install(task, values[TASK])
+    return [mlir.ir_constant(np.array(values, np.int64).reshape(*(1,) * rank, -1))]
+
+
+mlir.register_lowering(_settings_p, _lower_settings, platform="cpu")
+
+
 def split_count(problems: int, cycles: int) -> int:
     """Into how many ranges of rows to cut each problem, so that every core has work."""
     wanted = 4 * (os.cpu_count() or 1) // max(problems, 1)
@@ -277,10 +295,11 @@ def launch(
     time. An operand or result that is None appears to the task as empty.
     """
     slot = TASKS.index(task.__name__)
-    _install(task, slot)
     grain = bundle * max(1, CYCLES_PER_GRAIN * parts // (bundle * max(cycles, 1)))
     ones = (1,) * len(batch)
-    chosen = np.array([slot, parts, grain, *options], np.int64).reshape(*ones, -1)
+    chosen = _settings_p.bind(
+        task=task, rank=len(batch), values=(slot, parts, grain, *map(int, options))
+    )
     nothing = np.zeros((*ones, 0), np.float32)
     specs = [(*(r or ((0,), np.float32)), batch)[:3] for r in results]
     outputs = jax.ffi.ffi_call(
