@@ -3,6 +3,8 @@
 `test_cuda_kernels.py` runs this file in a process of its own, as the interpreter is a global mode.
 """
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,13 +16,15 @@ from truth import assert_near, exact_coef, sample, single, stacked, with_conditi
 import jaxwls
 from jaxwls import _backend
 from jaxwls._kernels import cuda, normal, portable
+from jaxwls._kernels.cuda.launch import Launch
+from jaxwls._kernels.cuda.protocol import Sharing
 from jaxwls._problem import Problem
 
 
 @pytest.fixture(autouse=True)
 def interpreted(monkeypatch):
     jax.config.update("jax_enable_x64", True)
-    monkeypatch.setattr(cuda, "run", triton_on_cpu.interpret)
+    triton_on_cpu.launched.clear()
     monkeypatch.setattr(_backend, "for_platform", lambda platform: "cuda")
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
@@ -37,6 +41,8 @@ def interpreted(monkeypatch):
         (131, 64, 1, True, "float32"),
         (521, 2, 1, True, "float32"),
         (521, 19, 2, True, "float64"),
+        (59, 41, 16, True, "float32"),
+        (41, 4, 9, False, "float64"),
     ],
 )
 def test_first_pass_equals_the_portable_one(n, p, k, intercept, dtype):
@@ -79,6 +85,44 @@ def test_hard_problems_in_two_blocks_with_shared_weights():
     assert_near(tuple(got[0].reshape(4, 40)), want[0].reshape(4, 40), 2e-7)
 
 
+@pytest.mark.parametrize("p", [2, 11])
+def test_weights_whose_sum_overflows(p):
+    X, y, w = sample(0, 40, p)
+    coef, status = jaxwls.solve(X, y, 1e307 * w, intercept=True, return_status=True)
+    assert status == jaxwls.Status.OK
+    assert_near(coef, exact_coef(X, y, w, intercept=True), 1e-13)
+
+
+@pytest.mark.parametrize(
+    ("n", "p", "k", "intercept"), [(7, 3, 1, False), (21, 4, 2, True), (33, 19, 1, True)]
+)
+def test_gradients_equal_the_portable_ones(n, p, k, intercept):
+    X, _, w = sample(n, 5, n, p)
+    y = sample(p, 5, n, k)[0]
+    X[0, -1], w[0, -1], X[1, :, 0], w[2, :2], w[3, 0] = np.nan, 0, X[1, :, 1], 0, -1
+
+    def loss(X, y, w):
+        coef = jaxwls.solve(X, y, w, intercept=intercept, multi_target=True, check=False)
+        return (jnp.nan_to_num(coef) ** 2).sum()
+
+    got = jax.grad(loss, (0, 1, 2))(X, y, w)
+    assert triton_on_cpu.launched == ["first_pass", "backward"]
+    with jaxwls.backend("portable"):
+        assert_near(got, jax.grad(loss, (0, 1, 2))(X, y, w), 1e-11)
+
+
+def test_a_jacobian_in_the_weights_of_a_shared_design():
+    X, y, w = sample(0, 3, 9, 2)
+
+    def jacobian():
+        return jax.jacrev(lambda w: jaxwls.solve(X[0], y, w))(w)
+
+    got = jacobian()
+    assert "backward" in triton_on_cpu.launched
+    with jaxwls.backend("portable"):
+        assert_near(got, jacobian(), 1e-12)
+
+
 @pytest.mark.parametrize("p", [4, 16])
 def test_offsets_beyond_32_bits(p, monkeypatch):
     """Point a small launch at the last problem of a huge X, whose other pages are never touched."""
@@ -86,13 +130,13 @@ def test_offsets_beyond_32_bits(p, monkeypatch):
     huge = np.zeros((count, 32, p), np.float16)
     huge[-1] = X
 
-    def run(launch, operands, results):
-        constants = launch.constants | {
-            "MODES": (cuda.INDEXED.value, *launch.constants["MODES"][1:])
-        }
-        operands = [huge, *operands[1:4], np.array([count - 1], np.int32)]
-        return triton_on_cpu.on_host(launch._replace(constants=constants), results, *operands)
+    def run(launch, _, y, w, ridge, table, *numbers):
+        constants = dict(launch.constants)
+        constants["SHARING"] = (int(Sharing.INDEXED), *constants["SHARING"][1:])
+        launch = dataclasses.replace(launch, constants=constants)
+        table = np.array([count - 1], np.int32)
+        return triton_on_cpu.on_host(launch, huge, y, w, ridge, table, *numbers)
 
-    monkeypatch.setattr(cuda, "run", run)
+    monkeypatch.setattr(Launch, "__call__", run)
     coef = cuda.first_pass(Problem(jnp.asarray(huge[-1]), y[:, None]), False, False).coef
     assert_near(coef[:, 0], np.linalg.lstsq(huge[-1].astype(float), y)[0], 1e-12)

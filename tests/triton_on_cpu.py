@@ -1,14 +1,19 @@
-"""Stand-ins for jax-triton that need no GPU: Triton's interpreter, and its compiler alone."""
+"""Run the Triton kernels in Triton's interpreter. Needs TRITON_INTERPRET=1 before its import."""
 
 import functools
 
 import jax
 import numpy as np
-import triton
-from triton.backends.compiler import GPUTarget
+from jax.interpreters import mlir
+from triton.runtime.interpreter import GridExecutor
 
-TYPES = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-TYPES |= {"int32": "i32", "int8": "i8"}
+from jaxwls._kernels.cuda.launch import launch_p
+
+# The arrays are on the host already, so there is nothing to copy there and back.
+GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
+GridExecutor._restore_args_dev = lambda *args: None
+
+launched = []  # the name of each kernel that has run
 
 
 class Tensor:
@@ -21,34 +26,18 @@ class Tensor:
         return self.array.ctypes.data
 
 
-def on_host(launch, results, *arrays):
-    """Run a launch. Needs TRITON_INTERPRET=1 before Triton is imported."""
-    from triton.runtime.interpreter import GridExecutor
-
-    # The arrays are on the host already, so there is nothing to copy there and back.
-    GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
-    GridExecutor._restore_args_dev = lambda *args: None
+def on_host(launch, *arrays):
+    launched.append(launch.kernel)
     # Outputs start as garbage, so that an entry which a kernel forgets is noticed.
-    outputs = [np.full(r.shape, 77, r.dtype) for r in results]
+    outputs = [np.full(r.shape, 77, r.dtype) for r in launch.results]
     tensors = [Tensor(np.ascontiguousarray(a)) for a in (*arrays, *outputs)]
     with np.errstate(all="ignore"):
-        launch.kernel[(launch.programs,)](*tensors, **launch.constants)
+        launch.load()[(launch.programs,)](*tensors, **dict(launch.constants))
     return outputs
 
 
-def interpret(launch, operands, results):
-    return jax.pure_callback(functools.partial(on_host, launch, results), results, *operands)
+def _interpret(*operands, launch):
+    return jax.pure_callback(functools.partial(on_host, launch), launch.results, *operands)
 
 
-def compile_for(capability, launch, operands, results):
-    names = launch.kernel.arg_names
-    arrays = [*operands, *results]
-    signature = {name: "*" + TYPES[a.dtype.name] for name, a in zip(names, arrays, strict=False)}
-    source = triton.compiler.ASTSource(
-        launch.kernel,
-        signature | dict.fromkeys(launch.constants, "constexpr"),
-        launch.constants,
-        {(i,): [["tt.divisibility", 16]] for i in range(len(arrays))},
-    )
-    options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True}
-    return triton.compile(source, GPUTarget("cuda", capability, 32), options)
+mlir.register_lowering(launch_p, mlir.lower_fun(_interpret), platform="cpu")

@@ -16,7 +16,7 @@ from jax import Array
 from .. import _backend
 from .._autodiff import accelerated
 from .._problem import Moments, Problem, Solution, Totals, Triangle
-from . import normal, portable
+from . import cuda, normal, portable
 
 FUSED_COLUMNS, FUSED_TARGETS = 160, 64  # beyond these, a bundle of problems outgrows the cache
 
@@ -63,11 +63,8 @@ def _is_fused_on_cpu(problem: Problem) -> bool:
 
 
 def _first_pass(problem: Problem, basis: bool, full: bool) -> Solution:
-    if _backend.target.value == "cuda":
-        from . import cuda
-
-        if cuda.applies(problem):
-            return cuda.first_pass(problem, basis, full)
+    if _backend.target.value == "cuda" and cuda.applies(problem):
+        return cuda.first_pass(problem, basis, full)
     return normal.first_pass(problem, moments(problem), full)
 
 
@@ -100,11 +97,11 @@ def triangularise(A: Array, P: int, invert: bool = False) -> Triangle:
 def pull_back(
     reference: Callable[..., tuple], wanted: list[bool], problem: Problem, *states: Array
 ) -> tuple:
-    """The backward pass over the rows. On a GPU, XLA fuses the `reference` well."""
-    cpu, batch = _cpu_for(problem), states[1].shape[:-2]
-    if not (cpu and cpu.can_pull_back(problem, batch, wanted)):
+    """The backward pass over the rows."""
+    kernels = cuda if _backend.target.value == "cuda" else _cpu_for(problem)
+    if not (kernels and kernels.can_pull_back(problem, states[1].shape[:-2], wanted)):
         return reference(problem, *states)
-    return accelerated(lambda p, *s: cpu.pull_back(p, s, wanted), reference, problem, *states)
+    return accelerated(lambda p, *s: kernels.pull_back(p, s, wanted), reference, problem, *states)
 
 
 def _over_batch(reference: Callable[..., Any]) -> Callable[..., Any]:
