@@ -6,9 +6,10 @@ import importlib.util
 
 import jax
 
-# Both are part of jit's cache key.
+# These are part of jit's cache key.
 portable_only = jax.make_user_context(False)  # the user's choice
 target = jax.make_user_context("portable")  # the back end that is being traced for
+partitioned = jax.make_user_context(False)  # whether XLA will spread that program over devices
 
 
 @functools.cache

@@ -47,7 +47,7 @@ class Region:
         return Region(fun, self.portable, **changes)
 
     @contextlib.contextmanager
-    def opened(self, name: str | None = None) -> Iterator[None]:
+    def opened(self, name: str | None = None, partitioned: bool = False) -> Iterator[None]:
         with (
             jax.enable_x64(True),
             jax.sharding.use_abstract_mesh(AbstractMesh((), ())),
@@ -56,6 +56,7 @@ class Region:
             jax.numpy_rank_promotion("allow"),
             _backend.portable_only(self.portable),
             _backend.target("portable" if self.portable else name or _backend.backend_name()),
+            _backend.partitioned(partitioned),
         ):
             yield
 
@@ -140,13 +141,14 @@ def _result_types(*avals: Any, outputs: tuple, **_: Any) -> list:
 def _lower(platform: str | None, ctx: Any, *args: Any, region: Region, **_: Any) -> Any:
     name, fun = _backend.for_platform(platform), region.traced
     axis_context = ctx.module_context.axis_context
-    if _partition.is_automatic(axis_context) and not region.portable:
+    partitioned = _partition.is_automatic(axis_context)
+    if partitioned and not region.portable:
         # XLA would gather the operands of an opaque call, but it can partition plain operations.
         name = "portable"
         if region.partitioning and _partition.has_mesh(axis_context):
             rule = region.partitioning
             fun = _partition.partitioned(fun, region.derive, rule, ctx.avals_in, ctx.avals_out)
-    with region.opened(name):
+    with region.opened(name, partitioned):
         plain = [jax.core.ShapedArray(a.shape, a.dtype) for a in ctx.avals_in]
         # `jax.export` passes its platform index and sizes to every call, as default integers.
         index = mlir.ir.RankedTensorType.get((), mlir.ir.IntegerType.get_signless(64))

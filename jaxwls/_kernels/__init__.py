@@ -15,7 +15,9 @@ from jax import Array
 
 from .. import _backend
 from .._autodiff import accelerated
+from .._float64 import in_float64
 from .._problem import Moments, Problem, Solution, Totals, Triangle
+from .._tiling import map_rows, summed_in_tiles
 from . import cuda, normal, portable
 
 FUSED_COLUMNS, FUSED_TARGETS = 160, 64  # beyond these, a bundle of problems outgrows the cache
@@ -38,6 +40,14 @@ def sort_by_group(groups: Array, count: int) -> list[Array]:
     return (_cpu(groups) or portable).sort_by_group(groups, count)
 
 
+def flagged_first(flagged: Array) -> tuple[Array, Array]:
+    """The places of a flat mask's true entries, padded to its length, and their number."""
+    if cpu := _cpu(flagged):
+        places, ends = cpu.sort_by_group((~flagged).astype(jnp.int32), 2)
+        return places, ends[0]
+    return portable.flagged_first(flagged)
+
+
 def sorted_rows(problem: Problem) -> tuple[Array, Array] | None:
     """Row numbers sorted by group, and the (begin, end) of each group among them."""
     if problem.groups is None:
@@ -54,7 +64,13 @@ def moments(problem: Problem, coef: Array | None = None, basis: Array | None = N
     return portable.moments(problem, coef, basis)
 
 
-def _is_fused_on_cpu(problem: Problem) -> bool:
+def reads_rows_in_place(problem: Problem) -> bool:
+    """Whether `moments` is a kernel, which needs no copy of the rows."""
+    return _cpu_for(problem) is not None
+
+
+def refines_in_fast_pass(problem: Problem) -> bool:
+    """Whether `fast_pass` is the fused CPU kernel, which leaves nothing ROUGH or SKEWED."""
     if not (cpu := _cpu_for(problem)) or problem.P > FUSED_COLUMNS or problem.k > FUSED_TARGETS:
         return False
     if problem.separate:
@@ -62,26 +78,17 @@ def _is_fused_on_cpu(problem: Problem) -> bool:
     return cpu.split_count(math.prod(problem.batch), problem.n * (problem.P + problem.k)) < 4
 
 
-def _first_pass(problem: Problem, basis: bool, full: bool) -> Solution:
+def first_pass(problem: Problem, basis: bool, full: bool) -> Solution:
     if _backend.target.value == "cuda" and cuda.applies(problem):
         return cuda.first_pass(problem, basis, full)
     return normal.first_pass(problem, moments(problem), full)
 
 
 def fast_pass(problem: Problem, full: bool) -> Solution:
-    """Solve by the normal equations. The status tells what is left to `refine` and beyond."""
-    if _is_fused_on_cpu(problem):
+    """Solve by the normal equations. The status tells what is left to refinement and beyond."""
+    if refines_in_fast_pass(problem):
         return _cpu_for(problem).fast_pass(problem, sorted_rows(problem), full)
-    return _first_pass(problem, full or not problem.single, full)
-
-
-def refine(problem: Problem, solution: Solution, full: bool) -> Solution:
-    """Finish the problems that are ROUGH or SKEWED. The fused CPU kernel leaves none."""
-    if _is_fused_on_cpu(problem):
-        return solution
-    if solution.basis is None:
-        solution = _first_pass(problem, True, full)
-    return normal.refine(problem, solution, functools.partial(moments, problem))
+    return first_pass(problem, full or not problem.single, full)
 
 
 def windows(problem: Problem) -> Any:
@@ -99,9 +106,14 @@ def pull_back(
 ) -> tuple:
     """The backward pass over the rows."""
     kernels = cuda if _backend.target.value == "cuda" else _cpu_for(problem)
-    if not (kernels and kernels.can_pull_back(problem, states[1].shape[:-2], wanted)):
-        return reference(problem, *states)
-    return accelerated(lambda p, *s: kernels.pull_back(p, s, wanted), reference, problem, *states)
+
+    def quickly(problem: Problem, *states: Array) -> tuple:
+        if kernels and kernels.can_pull_back(problem, states[1].shape[:-2], wanted):
+            return kernels.pull_back(problem, states, wanted)
+        per_row = problem.k * (1 if problem.groups is None else problem.P) + problem.P
+        return map_rows(reference, problem, *states, per_row=per_row)
+
+    return accelerated(quickly, reference, problem, *states)
 
 
 def _over_batch(reference: Callable[..., Any]) -> Callable[..., Any]:
@@ -127,7 +139,8 @@ def lengths_and_fitted(problem: Problem, basis: Array, coef: Array) -> list[Arra
     reference = _over_batch(portable.lengths_and_fitted)
     if (cpu := _cpu_for(problem)) and problem.n > 1:
         return accelerated(cpu.lengths_and_fitted, reference, *args)
-    return reference(*args)
+    tiled = functools.partial(map_rows, reference, per_row=problem.P + problem.k)
+    return accelerated(functools.partial(in_float64, tiled, broadcasts=True), reference, *args)
 
 
 def fitted(problem: Problem, coef: Array) -> Array:
@@ -141,10 +154,12 @@ def fitted(problem: Problem, coef: Array) -> Array:
 
 def score_moments(problem: Problem, basis: Array, coef: Array, power: int) -> Array:
     reference = _over_batch(functools.partial(portable.score_moments, power=power))
-    if not (cpu := _cpu_for(problem)):
-        return reference(problem, basis, coef)
 
-    def kernel(problem: Problem, basis: Array, coef: Array) -> Array:
-        return cpu.score_moments(problem, sorted_rows(problem), basis, coef, power)
+    def quickly(problem: Problem, basis: Array, coef: Array) -> Array:
+        if cpu := _cpu_for(problem):
+            return cpu.score_moments(problem, sorted_rows(problem), basis, coef, power)
+        per_row = portable.row_elements(problem)
+        tiled = functools.partial(summed_in_tiles, reference, per_row=per_row)
+        return in_float64(tiled, problem, basis, coef, broadcasts=True)
 
-    return accelerated(kernel, reference, problem, basis, coef)
+    return accelerated(quickly, reference, problem, basis, coef)

@@ -4,6 +4,7 @@ The second step takes the moments of the residuals. For an ill-conditioned probl
 those of X·F, which is nearly orthonormal, and so corrects the factor F itself (Cholesky QR twice).
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -59,6 +60,13 @@ def _with_unit_diagonal(G: Array, dead: Array) -> Array:
     return jnp.where(jnp.eye(G.shape[-1], dtype=bool) & dead[..., None], 1, G)
 
 
+def factor(gram: Array, ridge: Array) -> tuple[Array, Array]:
+    """The inverse factor of X'WX + Λ, and the diagonal of that matrix."""
+    G = gram + ridge[..., None] * jnp.eye(gram.shape[-1])
+    diagonal = jnp.diagonal(G, axis1=-2, axis2=-1)
+    return inverse_factor(_with_unit_diagonal(G, diagonal == 0)), diagonal
+
+
 def _step(basis: Array, slope: Array, coef: Array, squares: Array, ridge: Array) -> tuple:
     """The minimum and its residual sum, from the score at `coef` in the basis's coordinates."""
     step = matmul(basis, slope)
@@ -69,9 +77,7 @@ def _step(basis: Array, slope: Array, coef: Array, squares: Array, ridge: Array)
 def first_pass(problem: Problem, moments: Moments, full: bool) -> Solution:
     """Solve, and judge the result by the `limits` of a solution that is `full` or not."""
     limit, ridge = limits(problem, full), problem.penalty()
-    G = moments.gram + ridge[..., None] * jnp.eye(problem.P)
-    diagonal = jnp.diagonal(G, axis1=-2, axis2=-1)
-    basis = inverse_factor(_with_unit_diagonal(G, diagonal == 0))
+    basis, diagonal = factor(moments.gram, ridge)
     slope = matmul(basis.mT, moments.cross)
     coef, rss = _step(basis, slope, jnp.zeros(()), moments.squares, ridge)
 
@@ -101,32 +107,36 @@ def _settled(kept: Array) -> Array:
     return jnp.where(kept.all(-1), OK, RANK_DEFICIENT).astype(jnp.int8)
 
 
-def refine(
-    problem: Problem, solution: Solution, moments: Callable[[Array, Array | None], Moments]
-) -> Solution:
+SecondPass = Callable[[Array, Array | None], Moments]  # as `portable.moments`, from coef and basis
+
+
+def _refined(first: Solution, ridge: Array, basis: Array, slope: Array, squares: Array) -> Solution:
+    wanted = first.status >= ROUGH
+    coef, rss = _step(basis, slope, first.coef, squares, ridge)
+    return first._replace(
+        coef=only(wanted, coef, first.coef),
+        status=jnp.where(wanted, _settled(first.kept), first.status),
+        basis=only(wanted, basis, first.basis),
+        rss=None if first.rss is None else only(wanted, jnp.maximum(rss, 0), first.rss),
+    )
+
+
+def by_residuals(first: Solution, ridge: Array, moments: SecondPass) -> Solution:
+    again = moments(first.coef, None)
+    slope = matmul(first.basis.mT, again.cross - ridge[..., None] * first.coef)
+    return _refined(first, ridge, first.basis, slope, again.squares)
+
+
+def whiten(first: Solution, ridge: Array, moments: SecondPass) -> Solution:
+    F, again = first.basis, moments(first.coef, first.basis)
+    G = again.gram + matmul(F.mT, ridge[..., None] * F)
+    correction = inverse_factor(_with_unit_diagonal(G, ~first.kept))
+    slope = matmul(correction.mT, again.cross - matmul(F.mT, ridge[..., None] * first.coef))
+    return _refined(first, ridge, matmul(F, correction), slope, again.squares)
+
+
+def refine(first: Solution, ridge: Array, moments: SecondPass) -> Solution:
     """Take the second step for the problems that were judged ROUGH or SKEWED."""
-    ridge, coef, first_basis = problem.penalty(), solution.coef, solution.basis
-    wanted, pull = solution.status >= ROUGH, -ridge[..., None] * coef
-
-    def finish(basis: Array, slope: Array, squares: Array) -> Solution:
-        better, rss = _step(basis, slope, coef, squares, ridge)
-        return solution._replace(
-            coef=only(wanted, better, coef),
-            status=jnp.where(wanted, _settled(solution.kept), solution.status),
-            basis=only(wanted, basis, first_basis),
-            rss=only(wanted, jnp.maximum(rss, 0), solution.rss),
-        )
-
-    def by_residuals() -> Solution:
-        again = moments(coef, None)
-        return finish(first_basis, matmul(first_basis.mT, again.cross + pull), again.squares)
-
-    def by_whitening() -> Solution:
-        again = moments(coef, first_basis)
-        G = again.gram + matmul(first_basis.mT, ridge[..., None] * first_basis)
-        correction = inverse_factor(_with_unit_diagonal(G, ~solution.kept))
-        slope = matmul(correction.mT, again.cross + matmul(first_basis.mT, pull))
-        return finish(matmul(first_basis, correction), slope, again.squares)
-
-    need = wanted.any().astype(jnp.int32) + (solution.status == SKEWED).any()
-    return lax.switch(need, [lambda: solution, by_residuals, by_whitening])
+    need = (first.status >= ROUGH).any().astype(jnp.int32) + (first.status == SKEWED).any()
+    ways = (functools.partial(way, first, ridge, moments) for way in (by_residuals, whiten))
+    return lax.switch(need, [lambda: first, *ways])

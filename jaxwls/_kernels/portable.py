@@ -1,6 +1,6 @@
 """The passes over the rows in plain JAX: what the kernels compute, for any device."""
 
-import math
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,15 @@ from .._algebra import (
     ungrouped,
 )
 from .._problem import Moments, Problem, Totals, Triangle, wide
+from .._tiling import summed_in_tiles
 from .limits import LEAST_SLACK
 
-TILE_ELEMENTS = 1 << 21  # float64 values that a tile of rows may hold, unless batch·P² is more
 PAIRWISE_COLUMNS = 6
+
+
+def row_elements(problem: Problem) -> int:
+    """The size of a row's largest intermediate. In a group, that is its outer product."""
+    return (problem.P + problem.k) * (1 if problem.groups is None else problem.P)
 
 
 def moments(problem: Problem, coef: Array | None, basis: Array | None) -> Moments:
@@ -28,24 +33,8 @@ def moments(problem: Problem, coef: Array | None, basis: Array | None) -> Moment
 
     A negative weight, or a value that is not finite on a row with w ≠ 0, spoils its moments.
     """
-    n, q = problem.n, problem.P + problem.k
-    problems = math.prod(problem.batch) // problem.num_groups
-    per_row = problems * q * (1 if problem.groups is None else problem.P)
-    size = max(TILE_ELEMENTS // max(per_row, 1), 4 * problem.P, 32)
-    fuses = coef is None and q <= PAIRWISE_COLUMNS and problem.groups is None
-    if n <= size or fuses:
-        return summed(_moments, problem, coef, basis)
-
-    def tile(start: Array | int, size: int) -> Moments:
-        axis = problem.X.ndim - 2
-        rows = {name: getattr(problem, name) for name in ("X", "y", "w", "groups")}
-        rows = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size, axis), rows)
-        return summed(_moments, problem.replace(**rows), coef, basis)
-
-    def add(i: Array, sums: Moments) -> Moments:
-        return jax.tree.map(jnp.add, sums, tile(n % size + i * size, size))
-
-    return lax.fori_loop(0, n // size, add, tile(0, n % size))
+    whole = functools.partial(summed, _moments)
+    return summed_in_tiles(whole, problem, coef, basis, per_row=row_elements(problem))
 
 
 def _moments(problem: Problem, coef: Array | None, basis: Array | None) -> Moments:
@@ -168,3 +157,10 @@ def sort_by_group(groups: Array, count: int) -> list[Array]:
     """The stable order of ids in 0..count-1, and where each id's run ends."""
     sizes = jnp.vectorize(lambda ids: jnp.bincount(ids, length=count), signature="(n)->(g)")(groups)
     return [jnp.argsort(groups).astype(jnp.int32), sizes.cumsum(-1).astype(jnp.int32)]
+
+
+def flagged_first(flagged: Array) -> tuple[Array, Array]:
+    counts = flagged.cumsum(dtype=jnp.int32)
+    places = jnp.arange(flagged.size, dtype=jnp.int32)
+    targets = jnp.where(flagged, counts - 1, flagged.size)
+    return jnp.zeros_like(places).at[targets].set(places, mode="drop"), counts[-1]

@@ -9,7 +9,8 @@ from .. import _kernels
 from .._algebra import matmul, only
 from .._problem import INVALID_INPUT, Problem, Solution
 from . import primal
-from .flagged import Chunk, redo
+from .flagged import redo
+from .refinement import refine
 from .square import invert
 from .summary import Summary, even_rows
 
@@ -26,11 +27,10 @@ def summarise(problem: Problem) -> Summary:
         return Summary(rows, even_rows(R), solution.rss, solution.nobs, invalid)
 
     def slow() -> Summary:
-        solution = _kernels.refine(problem, first, True)
+        solution = refine(problem, first, True)
         rows = problem.from_sources()
-        return redo(
-            rows, primal.doubtful(rows, solution.status), from_factor(solution), Chunk.summary
-        )
+        doubtful = primal.doubtful(rows, solution.status)
+        return redo(rows, doubtful, from_factor(solution), lambda chunk, _: chunk.summary())
 
     first = _kernels.fast_pass(problem, True)
     if 0 in (problem.n, *problem.batch):

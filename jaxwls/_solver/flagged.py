@@ -13,18 +13,21 @@ from jax import Array, lax
 
 from .. import _backend, _kernels
 from .._problem import Problem
+from .._tiling import budget
 from .summary import Summary, condense, of_rows
 
 
 def _sizes(problem: Problem) -> tuple[int, int]:
     """Problems per chunk and rows per tile.
 
-    A chunk costs the same however few of its places are filled, so it is a small share of the
-    batch; less so on an accelerator, where every turn of a loop is dear.
+    A chunk costs the same however few of its places are filled, so on a CPU it is a small share
+    of the batch, and stays in the cache. On an accelerator, every turn of a loop is dear.
     """
-    on_cpu = _backend.target.value == "cpu"
-    share, least, most = (400, 1 << 11, 1 << 16) if on_cpu else (8, 1 << 16, 1 << 20)
     problems, q = math.prod(problem.batch), problem.P + problem.k
+    if _backend.target.value == "cpu":
+        share, least, most = 400, 1 << 11, 1 << 16
+    else:  # QR keeps twice as many copies of its rows as a sum does
+        share, least, most = 1, 1, int(min(budget(problem) / 2, 1 << 22))
     n = problem.n if problem.groups is None else min(problem.n, 2 * problem.n // problem.num_groups)
     tile = max(1, min(n, max(most // 2 // q, 2 * problem.P)))
     elements = max(tile, 4 * problem.P) * q
@@ -82,18 +85,19 @@ class Chunk(NamedTuple):
         )
 
 
-def redo(problem: Problem, flagged: Array, results: Any, solve: Callable[[Chunk], Any]) -> Any:
-    """Replace the results of the flagged problems by those of `solve`."""
+def redo(problem: Problem, flagged: Array, results: Any, solve: Callable[[Chunk, Any], Any]) -> Any:
+    """Replace the results of the flagged problems by `solve(chunk, its results so far)`."""
     batch, (chunk, tile) = flagged.shape, _sizes(problem)
     problems, ranges = flagged.size, _kernels.sorted_rows(problem)
-    queue, ends = _kernels.sort_by_group((~flagged).reshape(-1).astype(jnp.int32), 2)
+    queue, count = _kernels.flagged_first(flagged.reshape(-1))
 
     def mend(state: tuple[Array, Any]) -> tuple[Array, Any]:
         done, results = state
         # The last chunk fills its spare places with the last problem again.
-        places = queue[jnp.minimum(done + jnp.arange(chunk), ends[0] - 1)]
+        places = queue[jnp.minimum(done + jnp.arange(chunk), count - 1)]
         index = jnp.unravel_index(places, batch) if len(batch) != 1 else (places,)
-        found = solve(Chunk(problem, index, ranges, tile))
+        some = Chunk(problem, index, ranges, tile)
+        found = solve(some, jax.tree.map(some.pick, results))
 
         def update(old: Array, new: Array) -> Array:
             flat = old.reshape(problems, *old.shape[len(batch) :])
@@ -101,4 +105,4 @@ def redo(problem: Problem, flagged: Array, results: Any, solve: Callable[[Chunk]
 
         return done + chunk, jax.tree.map(update, results, found)
 
-    return lax.while_loop(lambda state: state[0] < ends[0], mend, (jnp.int32(0), results))[1]
+    return lax.while_loop(lambda state: state[0] < count, mend, (jnp.int32(0), results))[1]

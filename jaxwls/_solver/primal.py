@@ -12,6 +12,7 @@ from .._problem import INVALID_INPUT, OK, RANK_DEFICIENT, UNSETTLED, Problem, So
 from . import careful
 from .flagged import Chunk, redo
 from .polish import polish
+from .refinement import refine
 
 
 def trimmed(solution: Solution, full: bool) -> Solution:
@@ -55,14 +56,14 @@ def _empty_status(first: Solution) -> Array:
 
 
 def _solve_stack(problem: Problem, full: bool) -> Solution:
-    def finish(chunk: Chunk) -> Solution:
+    def finish(chunk: Chunk, _: Solution) -> Solution:
         ridge = None if problem.ridge is None else chunk.pick(problem.penalty())
         tolerance, summary = chunk.pick(problem.rank_tolerance()), chunk.summary()
         solution = careful.solve(summary, ridge, tolerance, problem.intercept)
         return trimmed(polish(chunk, solution, summary.rows, ridge), full)
 
     def slow() -> Solution:
-        solution = trimmed(_kernels.refine(problem, first, full), full)
+        solution = trimmed(refine(problem, first, full), full)
         rows = problem.from_sources()
         return redo(rows, doubtful(rows, solution.status), solution, finish)
 

@@ -1,6 +1,8 @@
 """Robust covariances: F·meat·F', where the meat sums products of the rows' scores w·e·F'x."""
 
 import dataclasses
+import functools
+import math
 from typing import Any
 
 import jax
@@ -8,9 +10,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from .. import _kernels
-from .._algebra import clean_rows, divide, finite, gather, matmul, only, scatter, ungrouped
-from .._problem import Problem, Solution, static, wide
+from .._algebra import divide, finite
+from .._autodiff import accelerated
+from .._float64 import in_float64
+from .._problem import Problem, Solution, static
 from .._solver import derivative
+from .._tiling import budget, map_problems
+from . import dependent
+from .dependent import Fitted
 from .influence import factor
 
 HETEROSKEDASTIC = ("HC0", "HC1", "HC2", "HC3")
@@ -65,52 +72,22 @@ def _independent(problem: Problem, solution: Solution, cov: str) -> tuple[Array,
 
 
 def _dependent(problem: Problem, solution: Solution, cov: Any) -> tuple[Array, Array]:
-    """Σ score·partner', where a row's partner is the sum of the scores it is correlated with."""
-    states = factor(problem, solution), derivative.coefficients(problem, solution)
-    rows, F, coef = ungrouped(problem, *states)
-    X, y, w = clean_rows(rows)
-    scores = (w[..., None] * (y - matmul(X, coef)))[..., None] * matmul(X, F)[..., None, :]
-    groups = jnp.zeros((*(1,) * (w.ndim - 1), problem.n), jnp.int32)
-    if problem.groups is not None:
-        scores, w, groups = scores[..., 0, :, :], w[..., 0], problem.groups[..., 0, :]
+    """The meat, and the number of clusters; zero for `NeweyWest`."""
 
-    if isinstance(cov, Cluster):
-        partners, counted = _cluster_sums(scores, cov.ids, groups, w > 0)
-    else:
-        partners, counted = (
-            _bartlett_sums(scores, cov.lags, groups, problem.groups is not None),
-            0 * w,
+    def whole(fitted: Fitted, cov: Any, allowed: float = math.inf) -> tuple[Array, Array]:
+        if isinstance(cov, Cluster):
+            sums, count = dependent.clustered(fitted, cov.ids, allowed)
+        else:
+            sums, count = dependent.bartlett(fitted, cov.lags, allowed), jnp.zeros(())
+        return sums, jnp.broadcast_to(count, sums.shape[:-3])
+
+    def in_tiles(fitted: Fitted, cov: Any) -> tuple[Array, Array]:
+        allowed = budget(fitted.problem)
+        by_rows = functools.partial(whole, allowed=1.5 * allowed)
+        return map_problems(
+            by_rows, fitted, cov, batch=fitted.batch, elements=fitted.elements, allowed=allowed
         )
-    if problem.groups is None:
-        sums, clusters = jnp.einsum("...nki,...nkj->...kij", scores, partners), counted.sum(-1)
-    else:
-        products = scores[..., :, None] * partners[..., None, :]
-        sums, clusters = (scatter(groups, a, problem.num_groups) for a in (products, counted))
-    return (sums + sums.mT) / 2, jax.lax.stop_gradient(clusters)
 
-
-def _cluster_sums(scores: Array, ids: Array, groups: Array, present: Array) -> tuple[Array, Array]:
-    """Each row's cluster sum, and a mark on one row of each cluster that has a present row."""
-    ids, groups = jnp.broadcast_arrays(ids, groups)
-    n, order = ids.shape[-1], jnp.lexsort((ids, groups))
-    keys = [jnp.take_along_axis(a, order, -1) for a in (ids, groups)]
-    starts = jnp.stack([key != jnp.roll(key, 1, -1) for key in keys]).any(0) & (jnp.arange(n) > 0)
-    numbers = jnp.take_along_axis(starts.cumsum(-1), jnp.argsort(order), -1)
-    rows = jnp.where(present, jnp.arange(n), -1)
-    last = gather(numbers, scatter(numbers, rows, n, jax.ops.segment_max))
-    return gather(numbers, scatter(numbers, scores, n)), wide(last == jnp.arange(n))
-
-
-def _bartlett_sums(scores: Array, lags: int, groups: Array, grouped: bool) -> Array:
-    """Each row's score plus twice those before it in its group, with Bartlett's weights."""
-    n = groups.shape[-1]
-    if grouped:
-        order = jnp.argsort(groups)
-        scores, groups = gather(order, scores), gather(order, groups)
-
-    def add(lag: Array, sums: Array) -> Array:
-        same = (jnp.roll(groups, lag, -1) == groups) & (jnp.arange(n) >= lag)
-        return sums + 2 * (1 - lag / (lags + 1)) * only(same, jnp.roll(scores, lag, -3))
-
-    sums = jax.lax.fori_loop(1, min(lags, n - 1) + 1, add, scores)
-    return gather(jnp.argsort(order), sums) if grouped else sums
+    states = factor(problem, solution), derivative.coefficients(problem, solution)
+    fitted = Fitted(problem.replace(sources=None), *states)
+    return accelerated(functools.partial(in_float64, in_tiles, broadcasts=True), whole, fitted, cov)
