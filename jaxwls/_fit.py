@@ -12,9 +12,10 @@ from ._arrays import accept, entry_point, frames, is_known, owned, to_host
 from ._problem import Problem, Solution
 from ._result import Fit
 from ._solver.frozen import with_solution
-from ._statistics import influence, windows
+from ._statistics import influence
 from ._statistics.estimates import Estimates, estimate, output_for
 from ._statistics.influence import Diagnostics
+from ._statistics.rolling import fit_windows
 from ._statistics.sandwich import HETEROSKEDASTIC, Cluster, NeweyWest
 
 
@@ -151,9 +152,7 @@ def _rolling(
     if decay.ndim:
         raise ValueError(f"decay must be a scalar, but has shape {decay.shape}; vmap over it")
     (problem,) = _arguments.to_problem(given, form)
-    estimates = windows.fit_windows(
-        problem, decay, window=window, cov=cov, multi_target=form.multi_target
-    )
+    estimates = fit_windows(problem, decay, window=window, cov=cov, multi_target=form.multi_target)
     return estimates, _bad_values.any_invalid(estimates.status)
 
 

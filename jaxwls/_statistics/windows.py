@@ -17,16 +17,39 @@ from jax import Array, lax
 
 from .. import _kernels
 from .._algebra import only
-from .._autodiff import accelerated
-from .._float64 import in_float64
 from .._problem import Problem, wide
-from .._solver import primal, summary
+from .._solver import summary
 from .._solver.frozen import with_solution
+from .._tiling import assemble, map_problems, take, tile_length
 from . import digest
 from .digest import Digest
 from .estimates import Estimates, estimate
 
 LONGEST_SCAN = 64
+
+
+class Series(NamedTuple):
+    problem: Problem
+    decay: Array  # with the problem's batch axes
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return jnp.broadcast_shapes(self.problem.batch, self.decay.shape)
+
+    @property
+    def possible(self) -> Array:
+        return (self.decay > 0) & (self.decay <= 1)
+
+    @property
+    def log_decay(self) -> Array:
+        return jnp.log(jnp.where(self.possible, wide(self.decay), 1))
+
+
+class Options(NamedTuple):
+    window: int | None
+    cov: str | None
+    multi_target: bool
+    allowed: float = math.inf  # float64 values in an array of one tile
 
 
 class Plan(NamedTuple):
@@ -35,15 +58,18 @@ class Plan(NamedTuple):
     head: int  # rows before the run that the first window of a block reaches
 
 
-def _plan(n: int, P: int, window: int | None) -> Plan:
-    sizes = range(max(P, 8), 2 * max(P, 8) + 1)
-    longest = min(window or n, n)
+def _plan(series: Series, options: Options) -> Plan:
+    n, P = series.problem.n, series.problem.P
+    # Short blocks make the least work. But all blocks' digests, 2P² numbers each, are kept at once.
+    is_large = math.prod(series.batch) * n * 2 * P > options.allowed
+    least = max(P, 8) * (3 if is_large else 1)
+    sizes, longest = range(least, 2 * least + 1), min(options.window or n, n)
     if longest <= 2 * sizes[-1]:
         return Plan(min(longest, 8), 0, longest - 1)
     if longest == n:
         return Plan(sizes[-1], None, 0)
     plans = [Plan(m, longest // m - 1, longest % m + m - 1) for m in sizes]
-    return min(plans, key=lambda plan: plan.head + plan.block + 4 * sizes[0] ** 2 / plan.block)
+    return min(plans, key=lambda plan: plan.head + plan.block + 4 * least**2 / plan.block)
 
 
 class Span(NamedTuple):
@@ -53,9 +79,13 @@ class Span(NamedTuple):
     log_decay: Array  # by which its length fades what came before it
 
 
-def _join(older: Span, newer: Span) -> Span:
-    merged = digest.merge(digest.fade(older.digest, newer.log_decay), newer.digest)
-    return Span(merged, older.log_decay + newer.log_decay)
+def _join(older: Span, newer: Span, allowed: float) -> Span:
+    def join(older: Span, newer: Span) -> Span:
+        merged = digest.merge(digest.fade(older.digest, newer.log_decay), newer.digest)
+        return Span(merged, older.log_decay + newer.log_decay)
+
+    batch, elements = older.log_decay.shape, 4 * older.digest.summary.rows.size
+    return map_problems(join, older, newer, batch=batch, elements=elements, allowed=allowed)
 
 
 def _each(fun: Any, *spans: Span) -> Any:
@@ -103,69 +133,71 @@ def _scan(spans: Span, join: Any) -> Span:
     return lax.scan(step, _each(lambda a: jnp.zeros_like(a[0]), spans), spans)[1]
 
 
-def _runs(blocks: Span, run: int | None) -> Span:
+def _runs(blocks: Span, run: int | None, allowed: float) -> Span:
     """For each block, the `run` blocks before it: a suffix of one stretch, a prefix of the next."""
-    count = len(blocks.log_decay)
+    count, join = len(blocks.log_decay), functools.partial(_join, allowed=allowed)
     if run is None:
-        return _padded(_running(blocks, _join), 1, count)
+        return _padded(_running(blocks, join), 1, count)
     stretches = -(-count // run)
     earlier, later = (_columns(_padded(blocks, gap, stretches * run), run) for gap in (run, 0))
-    suffixes = _running(_each(lambda a: a[::-1], earlier), lambda newer, older: _join(older, newer))
-    prefixes = _padded(_running(later, _join), 1, run)
-    return _padded(_flat(_join(_each(lambda a: a[::-1], suffixes), prefixes)), 0, count)
+    suffixes = _running(_each(lambda a: a[::-1], earlier), lambda newer, older: join(older, newer))
+    prefixes = _padded(_running(later, join), 1, run)
+    return _padded(_flat(join(_each(lambda a: a[::-1], suffixes), prefixes)), 0, count)
 
 
-def _rows_by_block(problem: Problem, plan: Plan, offsets: np.ndarray) -> Problem:
-    """The rows at `offsets` from the start of each block, with the blocks on a new first axis."""
-    axis, blocks = problem.X.ndim - 2, -(-problem.n // plan.block)
-    times = jnp.arange(blocks)[:, None] * plan.block + offsets
-    data = problem.design(), wide(problem.y), problem.weights()
-    X, y, w = (jnp.moveaxis(jnp.take(a, times, axis, mode="clip"), axis, 0) for a in data)
-    exists = ((times >= 0) & (times < problem.n)).reshape(blocks, *(1,) * axis, len(offsets))
-    return problem.replace(X=X, y=y, w=jnp.where(exists, w, 0), ridge=None, ones=False)
-
-
-def _digest_runs(problem: Problem, plan: Plan, log_decay: Array) -> Digest:
-    blocks = _rows_by_block(problem, plan, np.arange(plan.block))
-    blocks = blocks.replace(
-        w=blocks.weights() * jnp.exp(log_decay[..., None] * np.arange(plan.block)[::-1])
+def _rows_by_block(problem: Problem, starts: Array, offsets: np.ndarray) -> Problem:
+    """The rows at `offsets` from each block's start, with the blocks on a new first axis."""
+    axis, times = problem.X.ndim - 2, starts[:, None] + offsets
+    X, y, w = jax.tree.map(
+        lambda a: jnp.moveaxis(jnp.take(a, times, axis, mode="clip"), axis, 0),
+        (problem.X, problem.y, problem.w),
     )
-    factors = summary.condense(summary.of_rows(lax.stop_gradient(blocks)))
-    spans = Span(
-        digest.of_problem(blocks, factors), jnp.broadcast_to(log_decay * plan.block, blocks.batch)
-    )
-    return _runs(spans, plan.run).digest
+    rows = problem.replace(X=X, y=y, w=w, ridge=None)
+    exists = ((times >= 0) & (times < problem.n)).reshape(len(starts), *(1,) * axis, len(offsets))
+    w = jnp.where(exists, rows.weights(), 0)
+    return rows.replace(X=rows.design(), y=wide(y), w=w, ones=False)
 
 
-def _by_blocks(
-    problem: Problem, decay: Array, window: int | None, cov: str | None, multi_target: bool
+def _digest_runs(series: Series, plan: Plan, allowed: float) -> Digest:
+    """For each block, the digest of the whole blocks in its windows."""
+    problem, log_decay = series.problem, series.log_decay
+    count = -(-problem.n // plan.block)
+    elements = 2 * math.prod(series.batch) * problem.n * (problem.P + problem.k)
+    size = tile_length(count, elements, allowed)
+
+    def digests(first: Array | int) -> Digest:
+        starts, offsets = (first + jnp.arange(size)) * plan.block, np.arange(plan.block)
+        blocks = _rows_by_block(problem, starts, offsets)
+        blocks = blocks.replace(w=blocks.weights() * jnp.exp(log_decay[..., None] * offsets[::-1]))
+        factors = summary.condense(summary.of_rows(lax.stop_gradient(blocks)))
+        return digest.of_problem(blocks, factors)
+
+    blocks = assemble(digests, count, size, 0)
+    lengths = jnp.broadcast_to(log_decay * plan.block, blocks.summary.nobs.shape)
+    return _runs(Span(blocks, lengths), plan.run, allowed).digest
+
+
+def _fit_blocks(
+    series: Series, plan: Plan, starts: Array, runs: Digest | None, options: Options
 ) -> Estimates:
-    n, rank = problem.n, problem.X.ndim - 2
-    if n == 0:  # fit one row, and keep none of it
-        X, y = (jnp.zeros((*a.shape[:-2], 1, a.shape[-1])) for a in (problem.X, problem.y))
-        problem = problem.replace(X=X, y=y, w=jnp.zeros((*problem.batch, 1)))
-    plan = _plan(problem.n, problem.P, window)
-    possible = (decay > 0) & (decay <= 1)
-    log_decay = jnp.log(jnp.where(possible, wide(decay), 1))
+    """The windows that end in the blocks with these `starts` and `runs`, by time."""
+    problem, rank = series.problem, series.decay.ndim
     head = np.arange(-plan.head, 0) - (plan.run or 0) * plan.block
     offsets = np.concatenate([head, np.arange(plan.block)])
     age = np.arange(plan.block)[:, None] - offsets
-    inside = (age >= 0) & (age < (window or problem.n))
+    inside = (age >= 0) & (age < (options.window or problem.n))
 
     # The batch is now (block, ..., place in the block).
-    raw = _rows_by_block(problem, plan, offsets)
-    raw = jax.tree.map(lambda a: jnp.expand_dims(a, rank + 1), raw)
-    fading = jnp.where(possible, jnp.exp(log_decay * age * inside), jnp.nan)
+    raw, log_decay = _rows_by_block(problem, starts, offsets), series.log_decay[None, ..., None]
+    raw, runs = jax.tree.map(lambda a: jnp.expand_dims(a, rank + 1), (raw, runs))
+    fading = only(series.possible[None], jnp.exp(log_decay[..., None] * age * inside), jnp.nan)
     raw = raw.replace(w=jnp.where(inside, raw.weights() * fading, 0))
     totals, leftover = _kernels.totals(raw), jnp.zeros(())
     windows = raw.replace(ridge=jax.tree.map(lambda a: a[None, ..., None, :], problem.ridge))
 
-    if plan.run != 0:
-        runs = jax.tree.map(
-            lambda a: jnp.expand_dims(a, rank + 1), _digest_runs(problem, plan, log_decay)
-        )
+    if runs is not None:
         log_fading = log_decay * np.arange(1, plan.block + 1)
-        fading = jnp.exp(log_fading)[:, None]
+        fading = jnp.exp(log_fading)[..., None]
         X, y = jnp.split(runs.summary.rows, [problem.P], -1)
         w = only(~runs.summary.invalid, fading * jnp.ones((*X.shape[:-2], problem.P)), jnp.nan)
 
@@ -185,49 +217,30 @@ def _by_blocks(
         leftover = digest.leftover(runs) * fading
 
     def finish(windows: Problem, solution: Any, behind: tuple) -> Estimates:
-        return estimate(windows, solution, cov, multi_target, behind)
+        return estimate(windows, solution, options.cov, options.multi_target, behind)
 
     def by_time(a: Array) -> Array:
         a = jnp.moveaxis(a, 0, rank)
-        a = a.reshape(*a.shape[:rank], a.shape[rank] * plan.block, *a.shape[rank + 2 :])
-        return lax.slice_in_dim(a, 0, n, axis=rank)
+        return a.reshape(*a.shape[:rank], a.shape[rank] * plan.block, *a.shape[rank + 2 :])
 
     fits = with_solution(finish, windows, (totals, leftover), full=True, basis=True)
     return jax.tree.map(by_time, fits)
 
 
-def _quickly(
-    problem: Problem, decay: Array, window: int | None, cov: str | None, multi_target: bool
+def digest_runs(series: Series, options: Options) -> Digest | None:
+    """What `fit_times` needs of the whole series."""
+    plan = _plan(series, options)
+    return None if plan.run == 0 else _digest_runs(series, plan, options.allowed)
+
+
+def fit_times(
+    series: Series, runs: Digest | None, start: Array | int, size: int, options: Options
 ) -> Estimates:
-    """By a kernel, if there is one and it settles all but the first, short windows."""
-    general = functools.partial(_by_blocks, window=window, cov=cov, multi_target=multi_target)
-    fast_pass, axis, early = _kernels.windows(problem), problem.X.ndim - 2, 2 * problem.P + 4
-    if fast_pass is None or problem.n <= 4 * early:
-        return general(problem, decay)
-
-    solution, totals = fast_pass(problem, jnp.log(wide(decay)), window)
-    by_time = jax.tree.map(lambda a: jnp.expand_dims(a, axis), problem)
-    fits = estimate(by_time, solution, cov, multi_target, (totals, jnp.zeros(())))
-    rows = {name: getattr(problem, name) for name in "Xyw"}
-    rows = jax.tree.map(lambda a: lax.slice_in_dim(a, 0, early, axis=axis), rows)
-    first = general(problem.replace(**rows), decay)
-    fits = jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, 0, axis), fits, first)
-    doubts = primal.doubtful(by_time, fits.status).any() | ~((decay > 0) & (decay <= 1))
-
-    def again(state: tuple) -> tuple[Array, Estimates]:
-        # The barrier keeps XLA from moving this work out of the loop.
-        *args, doubts = lax.optimization_barrier((problem, decay, state[0]))
-        return ~doubts, general(*args)
-
-    # A loop of at most one turn. Unlike `cond`, it copies nothing, and `vmap` can skip it.
-    return lax.while_loop(lambda state: state[0], again, (doubts, fits))[1]
-
-
-def fit_windows(problem: Problem, decay: Array, **options: Any) -> Estimates:
-    """`decay` is a scalar. The result has time as its last batch axis."""
-    # The two ways give different square roots of the covariance, so a slope must come with its own.
-    quickly, by_blocks = (
-        functools.partial(in_float64, functools.partial(way, **options))
-        for way in (_quickly, _by_blocks)
-    )
-    return accelerated(quickly, by_blocks, problem, decay)
+    """The `size` windows from the time `start` on."""
+    plan = _plan(series, options)
+    blocks = -(-series.problem.n // plan.block)
+    count = min(-(-size // plan.block) + 1, blocks)
+    first = 0 if count == blocks else jnp.minimum(start // plan.block, blocks - count)
+    starts = (first + jnp.arange(count)) * plan.block
+    fits = _fit_blocks(series, plan, starts, take(runs, first, count, 0), options)
+    return take(fits, start - first * plan.block, size, series.decay.ndim)

@@ -242,10 +242,10 @@ def solve_windows(frame: int, begin: int, end: int) -> None:
     release(memory)
 
 
-def windows(problem: Problem, log_decay: Array, window: int | None) -> tuple[Solution, Totals]:
+def windows(problem: Problem, log_decay: Array, window: int) -> tuple[Solution, Totals]:
     """Both have time as their last batch axis."""
-    n, P, k, ones = problem.n, problem.P, problem.k, (1,) * len(problem.batch)
-    stretch, levels = min(window or n, n), 0 if problem.intercept else P
+    n, P, k = problem.n, problem.P, problem.k
+    stretch, levels = min(window, n), 0 if problem.intercept else P
     tails = (P, k), (P, P), (k,), (2 * k + 3 + levels,)
     coef, basis, rss, sums, status, kept = launch_on(
         problem,
@@ -253,7 +253,8 @@ def windows(problem: Problem, log_decay: Array, window: int | None) -> tuple[Sol
         [*(((n, *tail), np.float64) for tail in tails), ((n,), np.int8), ((n, P), np.bool_)],
         None if problem.ridge is None else problem.penalty(),
         jnp.log(problem.weights()),
-        jnp.stack([log_decay, limits(problem, True).trust]).reshape(*ones, 2),
+        jnp.stack([log_decay, jnp.full_like(log_decay, limits(problem, True).trust)], -1),
+        batch=jnp.broadcast_shapes(problem.batch, log_decay.shape),
         flags=[stretch, levels],
         cycles=n * (100 + P * P * (P + k) // 2),
         parts=-(-n // (LANES * stretch)),
