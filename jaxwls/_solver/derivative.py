@@ -22,7 +22,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .. import _kernels
+from .. import _backend, _kernels
 from .._algebra import clean_rows, finite, matmul, only, summed, ungrouped
 from .._autodiff import moving, sparse_jvp
 from .._float64 import linear_map
@@ -104,8 +104,10 @@ def _row_slopes(problem: Problem, change: Problem, coef: Array, t: Array) -> tup
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _inverse(null: bool, problem: Problem, solution: Solution, v: Array) -> Array:
     if solution.subspace is not None:
-        # This reads X twice, and at full rank the null-space terms are zero.
         apply = functools.partial(dual.apply_inverse, problem, solution.subspace, v, null)
+        if _backend.target.value != "cpu":  # where a branch would wait for the host
+            return apply()
+        # This reads X twice, and at full rank the null-space terms are zero.
         wanted = (solution.status == RANK_DEFICIENT).any() if null else v.any()
         return jax.lax.cond(wanted, apply, lambda: jnp.zeros_like(v))
     columns = jnp.where((solution.kept != null)[..., None], matmul(solution.basis.mT, v), 0)

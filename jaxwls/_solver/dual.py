@@ -14,9 +14,18 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .. import _kernels
+from .. import _backend, _kernels
 from .._algebra import divide, finite, gather, only, scatter
-from .._problem import INVALID_INPUT, OK, RANK_DEFICIENT, Problem, Solution, rank_tolerance, wide
+from .._problem import (
+    INVALID_INPUT,
+    OK,
+    RANK_DEFICIENT,
+    UNSETTLED,
+    Problem,
+    Solution,
+    rank_tolerance,
+    wide,
+)
 from . import primal
 from .square import invert
 
@@ -101,11 +110,14 @@ def apply_inverse(problem: Problem, subspace: Subspace, v: Array, null: bool) ->
 
 
 def _reduce(problem: Problem, live: Array, pick: bool) -> tuple[Solution, Array]:
-    """The solution in reduced coordinates, and the largest inflation of a span."""
+    """The solution in reduced coordinates, and whether it has to be found again, with picks."""
+    # Each branch waits for the host on an accelerator, so there the first try makes none.
+    hasty = not pick and _backend.target.value != "cpu"
     *batch, n, p = problem.X.shape
     no_target = jnp.zeros((*(1,) * len(batch), p, 1), jnp.float32)
     blocks, spans, picks = [], [], []
     hidden, usable, inflation = jnp.zeros((), int), jnp.ones((), bool), jnp.zeros(())
+    unsettled = jnp.zeros((), bool)
     for S, ridge in _metrics(problem):
         hidden += (ridge[..., 0] > 0) * ((S > 0).sum(-1) - n * (1 + pick))
         shape = jnp.broadcast_shapes(tuple(batch), S.shape[:-1], ridge.shape[:-1])
@@ -119,6 +131,7 @@ def _reduce(problem: Problem, live: Array, pick: bool) -> tuple[Solution, Array]
         # Under a ridge, what looks like rounding noise in the rows still moves the solution.
         rounding = jnp.where(ridge[..., 0] > 0, rank_tolerance(jnp.float64), problem.tolerance)
         rows = Problem(no_target, no_target, S, rounding=rounding, single=problem.single)
+        rows = rows.replace(hasty=hasty)
         span = primal.solve(rows.transposing("X", problem.X, live), True)
         F, columns = (
             jnp.where(span.kept[..., None, :], a, 0) for a in (span.basis, invert(span.basis).mT)
@@ -126,6 +139,7 @@ def _reduce(problem: Problem, live: Array, pick: bool) -> tuple[Solution, Array]
         blocks.append(Block(ridge, jnp.broadcast_to(S, (*shape, p)), F, picked, scales))
         spans.append(columns)  # X·S·X'F
         usable &= span.status != INVALID_INPUT
+        unsettled |= (span.status == UNSETTLED).any()
         inflation = jnp.maximum(
             inflation, ((F**2).sum(-1) * (columns**2).sum(-1)).sum(-1).max(initial=0)
         )
@@ -134,7 +148,7 @@ def _reduce(problem: Problem, live: Array, pick: bool) -> tuple[Solution, Array]
     reduced = problem.replace(
         X=_side_by_side(spans + picks, -1), ridge=_side_by_side(ridges, -1)[..., 0, :]
     )
-    small = primal.solve(reduced, True)
+    small = primal.solve(reduced.replace(hasty=hasty), True)
     lengths = (jnp.where(small.kept[..., None, :], reduced.design() @ small.basis, 0) ** 2).sum(-1)
     live &= jnp.all(usable, [i for i, size in enumerate(batch) if size == 1], keepdims=True)[
         ..., None
@@ -150,15 +164,14 @@ def _reduce(problem: Problem, live: Array, pick: bool) -> tuple[Solution, Array]
     status = jnp.where(rank == problem.P, OK, RANK_DEFICIENT).astype(jnp.int8)
     status = jnp.where(usable & (small.status != INVALID_INPUT), status, INVALID_INPUT)
     kept = jnp.arange(problem.P) < rank[..., None]
-    return Solution(
-        filled(small.coef, -2), status, None, kept, small.rss, small.nobs, subspace
-    ), inflation
+    solution = Solution(filled(small.coef, -2), status, None, kept, small.rss, small.nobs, subspace)
+    rough = inflation > (1e7 if problem.single else 1e3 * problem.n)
+    return solution, rough | unsettled | (small.status == UNSETTLED).any()
 
 
 def solve(problem: Problem, full: bool) -> Solution:
     live, penalty = _live_rows(problem), problem.penalty()
-    plain, inflation = _reduce(problem, live, False)
-    rough = inflation > (1e7 if problem.single else 1e3 * problem.n)
+    plain, rough = _reduce(problem, live, False)
     solution = lax.cond(
         rough, lambda: _reduce(problem.from_sources(), live, True)[0], lambda: plain
     )
