@@ -15,7 +15,8 @@ import jaxwls
 from . import accuracy, inference, interfaces, overheads, stacks, structure
 
 SECTIONS = {
-    "stacks": stacks.peers,
+    "stacks": stacks.float32,
+    "peers": stacks.peers,
     "between": stacks.between,
     "float64": stacks.float64,
     "accuracy": accuracy.by_condition,

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from jax.scipy.linalg import cho_solve
 
-from .tools import jax_gradient, milliseconds, to_jax, to_torch, torch_gradient
+from .tools import ON_GPU, jax_gradient, milliseconds, to_jax, to_torch, torch_gradient
 
 
 def jax_cholesky(A, b):
@@ -68,5 +68,5 @@ def bound(peer, arrays, gradient=False):
 
 
 def fastest(peers, arrays, gradient=False):
-    able = (peer for peer in peers if not (gradient and peer[0] == "numpy"))
+    able = (peer for peer in peers if peer[0] != "numpy" or not (gradient or ON_GPU))
     return min(milliseconds(*bound(peer, arrays, gradient)) for peer in able)

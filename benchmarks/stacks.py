@@ -25,8 +25,12 @@ BETWEEN = [
 ]
 
 
+def float32():
+    ratios("float32", SHAPES, np.float32)
+
+
 def peers():
-    """Every peer's time and error, then the ratios."""
+    """Every peer's time and error."""
     everyone = {"jaxwls": OURS} | NORMAL | ORTHOGONAL
     table("Forward, float32: ms, relative error, time over jaxwls's", "solver", *map(size, SHAPES))
     data, ours = [problems(*shape) for shape in SHAPES], []
@@ -38,7 +42,6 @@ def peers():
             ours.append(time)
             cells.append(f"{time:.3g}, {error(fun(*args), *arrays):.0e}, {ratio(time, ours[i])}")
         row(name, *cells)
-    ratios("float32", SHAPES, np.float32)
 
 
 def ratios(title, shapes, dtype):

@@ -9,6 +9,7 @@ import torch
 
 ON_GPU = jax.default_backend() == "gpu"
 SECONDS, CALLS, PATIENCE = 0.3, 21, 1.5  # time that long and that often, or 3 calls if too slow
+BURST = 10
 
 
 def problems(*shape, dtype=np.float32):
@@ -33,21 +34,27 @@ def to_numpy(array):
 
 
 def milliseconds(fun, *args):
-    """The median time of a call, waiting for its result, after two calls to warm up."""
+    """The median time of a call, waiting for its result, after two calls to warm up.
 
-    def once():
+    On a GPU, quick calls go out in bursts and only the last is waited for, as in a training loop.
+    """
+
+    def seconds(calls):
         start = time.perf_counter()
-        jax.block_until_ready(fun(*args))
+        for _ in range(calls):
+            result = fun(*args)
+        jax.block_until_ready(result)
         if ON_GPU:
             torch.cuda.synchronize()
         return time.perf_counter() - start
 
     time.sleep(0.1)  # lets another library's threads stop spinning
-    once(), once()
+    seconds(1)
+    calls = BURST if seconds(1) < 0.01 and ON_GPU else 1
     times = []
-    while len(times) < 3 or sum(times) < (SECONDS if len(times) >= CALLS else PATIENCE):
-        times.append(once())
-    return 1e3 * np.median(times)
+    while len(times) < 3 or sum(times) < (SECONDS if len(times) * calls >= CALLS else PATIENCE):
+        times.append(seconds(calls))
+    return 1e3 * np.median(times) / calls
 
 
 def jax_gradient(fun):
