@@ -1,20 +1,26 @@
 """Batched, differentiable weighted least squares on JAX."""
 
 from . import closed_form
-from ._backend import backend, backend_name
-from ._fit import diagnostics, fit, grouped, rolling
-from ._model import DerivativeCheck, check_derivatives, hessian, log_likelihood, score
-from ._problem import Status
-from ._result import Fit
-from ._solve import solve
-from ._statistics.influence import Diagnostics
-from ._statistics.sandwich import Cluster, NeweyWest
-from ._stream import Stream
-from ._variance import VarianceFit, fit_variance
+from ._api.backend import backend, backend_name
+from ._api.covariances import Cluster, NeweyWest
+from ._api.derivative_check import DerivativeCheck, check_derivatives
+from ._api.diagnostics import Diagnostics, diagnostics
+from ._api.fit import fit
+from ._api.fit_result import Fit
+from ._api.fit_variance import VarianceFit, fit_variance
+from ._api.grouped import grouped
+from ._api.likelihood import hessian, log_likelihood, score
+from ._api.rolling import rolling
+from ._api.solve import solve
+from ._api.stream import Stream
+from ._core.status import Status
+from ._inputs.types import Array, ArrayLike
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Array",
+    "ArrayLike",
     "Cluster",
     "DerivativeCheck",
     "Diagnostics",

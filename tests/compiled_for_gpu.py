@@ -13,12 +13,16 @@ import jax
 import jax.numpy as jnp
 import jaxlib.gpu_triton
 import pytest
+from conformance import inside_a_region
 from jax.experimental import topologies
 from workloads import WORKLOADS, host_waits, stack, working_memory
 
 import jaxwls
-from jaxwls._kernels import cuda
-from jaxwls._problem import Problem
+from jaxwls._core.rows import Rows
+from jaxwls._kernels.cuda.backward import row_cotangents
+from jaxwls._kernels.cuda.first_pass import cholesky_solve
+from jaxwls._kernels.results import ScoreCotangents, Wanted
+from jaxwls._kernels.tolerances import tolerances
 
 DUMPS = Path(os.environ["JAX_TRITON_DUMP_DIR"])
 
@@ -90,18 +94,14 @@ def assemble(path):
 
 
 def lower_both_passes(X, y, w, intercept=False):
-    def passes(problem):
-        solution = cuda.first_pass(problem, True, True)
-        few = problem.replace(y=problem.y[..., :2])
-        return solution, cuda.pull_back(few, [solution.coef[..., :2]] * 4, [True] * 3)
+    def passes(rows):
+        limits = tolerances(rows, is_single=True, complete=True)
+        solution = cholesky_solve(rows, None, tolerances=limits, complete=True)
+        states, wanted = ScoreCotangents(*[solution.coef] * 4), Wanted(True, True, True)
+        return solution, row_cotangents(rows, states, wanted=wanted)
 
-    problem = Problem(X, y, w, intercept=intercept, ones=intercept)
-    with (
-        jax.enable_x64(True),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-    ):
-        jax.jit(passes).trace(problem).lower(lowering_platforms=("cuda",))
+    with inside_a_region("cuda"):
+        jax.jit(passes).trace(Rows(X, y, w, ones=intercept)).lower(lowering_platforms=("cuda",))
 
 
 def shapes(batch, n, p, k=1, dtypes=(jnp.float32,) * 3):

@@ -5,6 +5,7 @@
 
 import dataclasses
 
+import conformance
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,55 +15,26 @@ from test_accuracy import hard_problems
 from truth import assert_near, exact_coef, sample, single, stacked, with_condition
 
 import jaxwls
-from jaxwls import _backend
-from jaxwls._kernels import cuda, normal, portable
+from jaxwls._core.rows import Rows
+from jaxwls._jax import backends
+from jaxwls._kernels.cuda.first_pass import cholesky_solve
 from jaxwls._kernels.cuda.launch import Launch
 from jaxwls._kernels.cuda.protocol import Sharing
-from jaxwls._problem import Problem
+from jaxwls._kernels.tolerances import tolerances
 
 
 @pytest.fixture(autouse=True)
 def interpreted(monkeypatch):
     jax.config.update("jax_enable_x64", True)
     triton_on_cpu.launched.clear()
-    monkeypatch.setattr(_backend, "for_platform", lambda platform: "cuda")
+    monkeypatch.setattr(backends, "for_platform", lambda platform: "cuda")
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
 
 
-@pytest.mark.parametrize(
-    ("n", "p", "k", "intercept", "dtype"),
-    [
-        (1, 1, 1, False, "float32"),
-        (13, 3, 2, True, "float16"),
-        (17, 8, 1, True, "float64"),
-        (37, 11, 1, False, "float32"),
-        (67, 17, 3, True, "float16"),
-        (131, 64, 1, True, "float32"),
-        (521, 2, 1, True, "float32"),
-        (521, 19, 2, True, "float64"),
-        (59, 41, 16, True, "float32"),
-        (41, 4, 9, False, "float64"),
-    ],
-)
-def test_first_pass_equals_the_portable_one(n, p, k, intercept, dtype):
-    X, _, w = sample(n, 7, n, p)
-    y, ridge = sample(p, 7, n, k)[0], np.zeros((7, 1))
-    X[0, -1], w[0, -1], X[1, :, 0], w[2], ridge[3] = np.nan, 0, 0, 0, 2
-    w[4, 0], y[5, 0], ridge[6] = -1, np.inf, -1
-    data = (a.astype(dtype) for a in (X, y, w))
-    problem = Problem(*data, ridge, intercept=intercept, ones=intercept, single=dtype != "float64")
-
-    @jax.jit
-    def both(problem):
-        want = normal.first_pass(problem, portable.moments(problem, None, None), True)
-        return cuda.first_pass(problem, True, True), want
-
-    got, want = both(problem)
-    np.testing.assert_array_equal(got.status, want.status)
-    np.testing.assert_array_equal(got.kept[:4], want.kept[:4])
-    for name in ("coef", "basis", "rss", "nobs"):
-        np.testing.assert_allclose(getattr(got, name), getattr(want, name), 1e-9, 1e-10)
+@pytest.mark.parametrize("case", conformance.CASES, ids=str)
+def test_kernels_equal_their_references(case):
+    conformance.check("cuda", case)
 
 
 def test_hard_problems():
@@ -138,5 +110,7 @@ def test_offsets_beyond_32_bits(p, monkeypatch):
         return triton_on_cpu.on_host(launch, huge, y, w, ridge, table, *numbers)
 
     monkeypatch.setattr(Launch, "__call__", run)
-    coef = cuda.first_pass(Problem(jnp.asarray(huge[-1]), y[:, None]), False, False).coef
+    rows = Rows(jnp.asarray(huge[-1]), jnp.asarray(y[:, None]))
+    limits = tolerances(rows, is_single=True, complete=False)
+    coef = cholesky_solve(rows, None, tolerances=limits, complete=False).coef
     assert_near(coef[:, 0], np.linalg.lstsq(huge[-1].astype(float), y)[0], 1e-12)

@@ -77,6 +77,7 @@ def test_float64_at_the_edges_of_its_range():
     np.testing.assert_allclose(coef, [exact_coef(*problem) for problem in problems], rtol=1e-12)
 
 
+@pytest.mark.quick
 def test_heavy_rows_that_repeat_in_x_and_disagree_in_y():
     X, y, w = sample(7, 6, N, P)
     X[:, 3], w[:, [3, 9]] = X[:, 9], w[:, [3, 9]] * 1e16

@@ -9,6 +9,8 @@ import pytest
 from truth import assert_near, exact_coef, sample, single
 
 import jaxwls
+from jaxwls._core.layouts import Borrowed
+from jaxwls._inputs.borrowing import borrow
 
 X, y, w = sample(0, 10, 2)
 LONG = np.arange(40) % 10
@@ -40,22 +42,53 @@ def test_large_integers_do_not_wrap_around():
     assert_near(jaxwls.solve(times, *single(y)), exact_coef(times, y), 1e-6)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_large_numpy_arrays_are_read_in_place_at_any_offset(dtype):
-    def offset(array):
-        memory = np.full(array.size + 32, np.nan, dtype)
-        start = (-memory.ctypes.data % 64 + 24) // memory.itemsize
-        memory[start : start + array.size] = array.ravel()
-        return memory[start : start + array.size].reshape(array.shape)
+def at_offset(array, dtype, offset):
+    """A copy that starts `offset` bytes into a page, amid NaN."""
+    memory = np.full(array.size + 2048, np.nan, dtype)
+    start = (-memory.ctypes.data % 4096 + offset) // memory.itemsize
+    memory[start : start + array.size] = array.ravel()
+    return memory[start : start + array.size].reshape(array.shape)
 
-    X, y, w = map(offset, sample(1, 3001, 23, 3))
+
+@pytest.fixture
+def on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_large_numpy_arrays_are_read_in_place(dtype, monkeypatch, on_cpu):
+    from jaxwls._kernels.cpu import row_buffers
+
+    handed, hand = [], row_buffers._stored
+    monkeypatch.setattr(row_buffers, "_stored", lambda a: handed.append(a) or hand(a))
+    X, y, w = (at_offset(a, dtype, 24) for a in sample(1, 3001, 23, 3))
     X[-1, :, 2] = X[-1, :, 1]
     coefs = jaxwls.solve(X, y, w), jaxwls.Stream.empty(3).update(X, y, w).fit().coef
     for b in (0, -2, -1):
         assert_near(tuple(coef[b] for coef in coefs), [exact_coef(X[b], y[b], w[b])] * 2, 1e-7)
 
+    assert [type(a) for a in handed[:3]] == [Borrowed] * 3
+    memory = borrow(X).memory
+    with jax.enable_x64(True):
+        assert jax.device_put(memory).unsafe_buffer_pointer() == X.ctypes.data - 24
+
+
+def test_one_program_serves_every_address(on_cpu):
+    views = [
+        borrow(at_offset(np.ones((3001, 23)), np.float32, offset)) for offset in range(0, 64, 4)
+    ]
+    assert len({view.memory.shape for view in views}) == 1
+
+
+def test_borrowing_reads_no_page_beyond_the_array(on_cpu):
+    array = at_offset(np.ones((1 << 17) - 8), np.float32, 16)
+    memory = borrow(array).memory
+    assert memory.ctypes.data + memory.nbytes == array.ctypes.data - 16 + (1 << 19)
+
 
 @pytest.mark.parametrize("library", [pd, pl])
+@pytest.mark.quick
 def test_frames(library):
     columns = {"dose": X[:, 0], "treated": X[:, 1] > 0, "count": [1, 5, 2, None, 7, 3, 3, 9, 4, 1]}
     frame = library.DataFrame(columns)
@@ -89,6 +122,7 @@ def torch():
     return pytest.importorskip("torch")
 
 
+@pytest.mark.quick
 def test_torch_first_and_second_derivatives(torch):
     args = [torch.tensor(a, requires_grad=True) for a in (X[:5], y[:5], w[:5], np.float64(0.5))]
 
@@ -145,7 +179,7 @@ def test_a_pinned_tensor_stays_on_the_cpu(torch, monkeypatch):
 
 
 def test_rocm_users_are_sent_to_jaxs_rocm_build(torch, monkeypatch):
-    from jaxwls._arrays import tensors
+    from jaxwls._inputs import tensors
 
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.raises(RuntimeError, match="ROCm build"):

@@ -45,6 +45,7 @@ GROUPS = np.arange(6) % 2
         (lambda: jaxwls.backend("tpu"), "backend must be"),
     ],
 )
+@pytest.mark.quick
 def test_error_names_the_cause(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()

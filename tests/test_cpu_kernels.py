@@ -1,4 +1,4 @@
-"""The CPU kernels against the portable path, at sizes around their tiles and registers."""
+"""The CPU back end as a whole, on large and empty batches, and its bond with XLA."""
 
 import re
 import shutil
@@ -12,10 +12,7 @@ import pytest
 from truth import assert_near, sample, single
 
 import jaxwls
-from jaxwls import _backend, _kernels
-from jaxwls._kernels import portable
-from jaxwls._kernels.cpu import xla
-from jaxwls._problem import Problem
+from jaxwls._kernels.cpu import ffi_structs
 
 
 @pytest.fixture(autouse=True)
@@ -62,61 +59,7 @@ def test_values_and_gradients(batch, n, p, k, intercept):
         assert_near(got, jax.jit(run)(*args), 1e-6)
 
 
-def both_ways(fun, *args):
-    """`fun` of a `Problem`, traced for each back end."""
-    results = []
-    for name in ("cpu", "portable"):
-        with (
-            jax.enable_x64(True),
-            _backend.target(name),
-            jax.numpy_dtype_promotion("standard"),
-            jax.numpy_rank_promotion("allow"),
-        ):
-            results.append(jax.tree.leaves(jax.jit(fun)(*args)))
-    for got, want in zip(*results, strict=True):
-        np.testing.assert_allclose(got, want, rtol=1e-10, atol=1e-11)
-
-
-@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16, np.float32, np.float64])
-def test_each_pass_in_each_dtype(dtype):
-    X, y, w = (a.astype(dtype) for a in ragged((3,), 131, 9, 1))
-    X[0, :, 4], X[1, :, 5] = 2, X[1, :, 5] * dtype(1e-5)
-    basis, coef = np.random.default_rng(0).normal(0, 0.01, (2, 3, 9, 9))
-
-    def passes(X, y, w, basis, coef):
-        problem, coef = Problem(X, y, w), coef[..., :1]
-        lengths, fitted = _kernels.lengths_and_fitted(problem, basis, coef)
-        return (
-            _kernels.moments(problem),
-            _kernels.moments(problem, coef, basis),
-            _kernels.moments(
-                problem.replace(w=None)
-                .transposing("X", X.mT[..., ::-1], w[:, :9] > 1)
-                .replace(y=y * 0 + 1)
-                .replace(w=w[..., ::-1])
-            ),
-            _kernels.totals(problem),
-            [_kernels.score_moments(problem, basis, coef, power) for power in range(3)],
-            jnp.where(w > 0, lengths, 0),
-            fitted,
-        )
-
-    both_ways(passes, X, y, w, basis, coef)
-
-
-@pytest.mark.parametrize(("m", "P", "q"), [(1, 1, 2), (9, 9, 9), (17, 5, 8)])
-def test_householder(m, P, q):
-    A = np.random.default_rng(m).normal(size=(4, m, q))
-    A[1, :, 0], A[2, :, :P] = 0, 0
-    both_ways(lambda A: _kernels.triangularise(A, P, True), A)
-
-
-def test_counting_sort():
-    ids = np.random.default_rng(0).integers(0, 7, (2, 100), np.int32)
-    both_ways(lambda ids: _kernels.sort_by_group(ids, 9), ids)
-    assert portable.sort_by_group(ids[0], 9)[1][-1] == 100
-
-
+@pytest.mark.quick
 def test_concurrent_calls():
     problems = [single(*sample(seed, 3000, 24, 5)) for seed in range(4)]
     want = [np.asarray(jaxwls.solve(*problem)) for problem in problems]
@@ -148,9 +91,11 @@ FIELDS = {
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler to read jaxlib's header")
+@pytest.mark.quick
 def test_offsets_match_jaxlibs_header():
     checks = [
-        f'_Static_assert(offsetof(struct XLA_FFI_{struct}, {field}) == {getattr(xla, name)}, "");'
+        f"_Static_assert(offsetof(struct XLA_FFI_{struct}, {field}) == "
+        f'{getattr(ffi_structs, name)}, "");'
         for struct, fields in FIELDS.items()
         for field, name in re.findall(r"(\S+)=(\S+)", fields)
     ]

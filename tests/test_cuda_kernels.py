@@ -46,7 +46,7 @@ def test_a_broken_jax_triton_spares_the_cpu(tmp_path):
 import sys
 sys.path.insert(0, {str(tmp_path)!r})
 import jax, numpy as np, jaxwls
-jaxwls._backend.backend_name = lambda: "cuda"  # as when the default device is a GPU
+jaxwls._jax.backends.for_default_device = lambda: "cuda"  # as when the default device is a GPU
 X, y = np.eye(3, 2, dtype="f"), np.arange(3, dtype="f")
 print(jaxwls.solve(X, y), jax.grad(lambda y: jaxwls.solve(X, y).sum())(y), "triton" in sys.modules)
 def lower():

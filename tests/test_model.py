@@ -6,6 +6,8 @@ from truth import assert_near, sample, single
 
 import jaxwls
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("X", "y", "w", "coef", "rss"),

@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -64,13 +66,34 @@ def test_a_program_for_a_tpu_has_no_64_bit_bitcast(name):
     assert not [line for line in bitcasts if re.search("[fi]64>", line)]
 
 
-def test_new_shapes_reuse_the_compiled_kernels():
-    from jaxwls._kernels.cpu.compiler import compiled
+def test_new_shapes_and_dtypes_compile_no_kernel():
+    script = """
+import numpy as np, jaxwls
+from numba.core import event
+def compiles(*shape, dtype, **options):
+    X = np.random.default_rng(0).normal(size=shape).astype(dtype)
+    with event.install_recorder("numba:run_pass") as recorder:
+        jaxwls.solve(X, X.sum(-1), **options)
+    return len(recorder.buffer) > 0
+print(compiles(2, 9, 2, dtype="d"), compiles(70, 14, 6, dtype="f", intercept=True))
+"""
+    assert run(script, JAX_PLATFORMS="cpu") == "True False\n"
 
-    jaxwls.solve(*sample(0, 2, 9, 2))
-    before = compiled.cache_info().misses
-    assert np.isfinite(jaxwls.solve(*single(*sample(0, 5, 14, 6)), intercept=True)).all()
-    assert compiled.cache_info().misses == before
+
+def test_a_warm_cache_notices_a_change_outside_the_kernels(tmp_path):
+    copy = shutil.copytree(Path(jaxwls.__file__).parent, tmp_path / "jaxwls")
+    script = f"""
+import sys
+sys.path.insert(0, {str(tmp_path)!r})
+import jaxwls
+print(jaxwls.solve([[1, 2], [2, 4]], [5, 10]).round(9), jaxwls._core.verdicts.NEEDS_QR)
+"""
+    environment = {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "JAX_PLATFORMS": "cpu"}
+    assert run(script, **environment) == "[1. 2.] 16\n"
+    verdicts = copy / "_core" / "verdicts.py"
+    renumbered = re.sub(r"= 1(\d)", lambda m: f"= {17 - int(m[1])}", verdicts.read_text())
+    verdicts.write_text(renumbered + "\n")
+    assert run(script, **environment) == "[1. 2.] 11\n"
 
 
 def test_kernels_for_a_cpu_with_narrower_registers(tmp_path):

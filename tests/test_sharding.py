@@ -74,6 +74,7 @@ def test_sharded_jit(name, axis, kind):
     assert not sizes if axis == "batch" else 0 < max(sizes) <= BATCH * 2 * P * (P + 1)
 
 
+@pytest.mark.quick
 def test_shard_map_with_a_replicated_argument():
     X, y, w = problems()
     specs = PartitionSpec(), PartitionSpec("d"), PartitionSpec("d")

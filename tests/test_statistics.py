@@ -20,6 +20,7 @@ PADDED = [
 MODEL = sm.WLS(y, sm.add_constant(X), w)
 
 
+@pytest.mark.quick
 def test_classical_statistics():
     got, want = jaxwls.fit(*PADDED, intercept=True), MODEL.fit()
     names = {
@@ -65,11 +66,13 @@ def test_a_constant_column_centres_r_squared():
         (jaxwls.NeweyWest(3), "HAC", {"maxlags": 3}),
     ],
 )
+@pytest.mark.quick
 def test_robust_covariance(ours, theirs, options):
     want = sm.OLS(MODEL.wendog, MODEL.wexog).fit(cov_type=theirs, cov_kwds=options).cov_params()
     assert_near(jaxwls.fit(*PADDED, intercept=True, cov=ours).cov, want, 1e-12)
 
 
+@pytest.mark.quick
 def test_diagnostics():
     got, want = (
         jaxwls.diagnostics(*PADDED, intercept=True),

@@ -48,12 +48,12 @@ def test_shared_arguments(shared):
     ],
     ids=["shared", "stacked", "wide"],
 )
-def test_working_memory(X, y, w, limit):
+def test_working_memory(X, y, w, limit, each_backend):
     """In units of a float32 X for every problem. One p × p matrix of the wide one is 10,000."""
     shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (X, y, w)]
     step = jax.jit(jax.grad(lambda *a: jaxwls.solve(*a).sum(), (0, 1, 2))).lower(*shapes).compile()
-    if jaxwls.backend_name() == "cpu":
-        assert step.memory_analysis().temp_size_in_bytes < limit * 4 * np.prod(y) * X[-1]
+    limit *= 1 if jaxwls.backend_name() == "cpu" else 4  # elsewhere, tiles of some MB dominate
+    assert step.memory_analysis().temp_size_in_bytes < limit * 4 * np.prod(y) * X[-1]
 
 
 @pytest.mark.parametrize("ridge", ["none", "scalar", "per column"])
@@ -138,11 +138,15 @@ def test_rolling(n, window, decay):
 @pytest.mark.parametrize(
     ("window", "decay", "options"), [(9, 0.9, {}), (300, 0.99, OPTIONS), (None, 1.0, {})]
 )
-def test_rolling_where_the_fast_pass_settles_every_window(window, decay, options):
+def test_rolling_by_the_cpu_kernel(window, decay, options):
     X, y, w = sample(11, 2, 701, 3)
     X[0, :, 0], X[1, :400, 1], X[:, 50], w[:, 50] = 2, 0, np.nan, 0
     y = two_targets(y) if options else y
-    got = jaxwls.rolling(X, y, w, window=window, decay=decay, **options)
+    with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64(True):
+        lowered = jax.jit(lambda *a: jaxwls.rolling(*a, window=window, decay=decay, **options))
+        lowered = lowered.lower(X, y, w)
+        got = jax.tree.map(np.asarray, lowered.compile()(X, y, w))
+    assert "@jaxwls_solve_stretches" in lowered.as_text()
     weights = np.stack([window_weights(row, window, decay) for row in w])
     assert_same_statistics(
         got[:, 5:], jaxwls.fit(X[:, None], y[:, None], weights, **options)[:, 5:], 1e-10
@@ -189,6 +193,7 @@ def test_rolling_gradient_with_options():
     assert_near(got(*args), gradient_of(plain)(*args), 1e-5)
 
 
+@pytest.mark.quick
 def test_stream_in_any_order_and_any_chunks():
     X, y, w = series(8, 48)
     empty = jaxwls.Stream.empty(3, intercept=True)

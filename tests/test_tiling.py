@@ -7,8 +7,9 @@ from truth import assert_same_statistics, sample
 from workloads import WORKLOADS, working_memory
 
 import jaxwls
-from jaxwls import _tiling
-from jaxwls._statistics import rolling
+from jaxwls._core import tiling
+from jaxwls._estimators import rolling
+from jaxwls._jax import tiles
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -24,10 +25,10 @@ def both_ways(monkeypatch):
     def run(fun):
         whole, loops = fun(), []
         jax.clear_caches()
-        monkeypatch.setattr(_tiling, "LEAST_ELEMENTS", 300)
+        monkeypatch.setattr(tiling, "LEAST_ELEMENTS", 300)
         monkeypatch.setattr(rolling, "STRETCHES", 2)
         monkeypatch.setattr(rolling, "KERNEL_ROOM", 1)
-        monkeypatch.setattr(_tiling, "fold", _recording(_tiling.fold, loops))
+        monkeypatch.setattr(tiles, "fold", _recording(tiles.fold, loops))
         tiled = fun()
         jax.clear_caches()
         assert loops

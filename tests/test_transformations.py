@@ -66,6 +66,7 @@ def test_agrees_with_float64_normal_equations(name):
     assert_near(tuple(jax.tree.leaves(got)), jax.tree.leaves(want), 1e-5)
 
 
+@pytest.mark.quick
 def test_x64_on_keeps_each_dtype():
     with jax.enable_x64(True):
         gradient = jax.jit(jax.grad(loss(solve), ALL))
@@ -75,6 +76,7 @@ def test_x64_on_keeps_each_dtype():
 
 
 @pytest.mark.usefixtures("each_backend")
+@pytest.mark.quick
 def test_slope_at_zero_weight_and_zero_ridge_is_one_sided():
     X, y, w, ridge = (np.array(a) for a in ARGS)
     w[[2, 5]] = 0
@@ -86,16 +88,16 @@ def test_slope_at_zero_weight_and_zero_ridge_is_one_sided():
 
 
 def test_a_gradient_step_runs_the_fast_pass_once(monkeypatch):
-    from jaxwls import _kernels
+    from jaxwls._solver import ladder
 
-    runs, original = [], _kernels.fast_pass
+    runs, original = [], ladder._first_rung
 
-    def counted(problem, full):
-        solution = original(problem, full)
-        jax.debug.callback(lambda _: runs.append(full), solution.status)
-        return solution
+    def counted(problem, request):
+        first, refine = original(problem, request)
+        jax.debug.callback(lambda _: runs.append(request.complete), first.verdict)
+        return first, refine
 
-    monkeypatch.setattr(_kernels, "fast_pass", counted)
+    monkeypatch.setattr(ladder, "_first_rung", counted)
     jax.block_until_ready(jax.value_and_grad(lambda X: jaxwls.solve(X, X[:, 0]).sum())(ARGS[0][:7]))
     jax.effects_barrier()
     assert runs == [True]

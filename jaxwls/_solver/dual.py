@@ -14,168 +14,170 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .. import _backend, _kernels
-from .._algebra import divide, finite, gather, only, scatter
-from .._problem import (
-    INVALID_INPUT,
-    OK,
-    RANK_DEFICIENT,
-    UNSETTLED,
-    Problem,
-    Solution,
-    rank_tolerance,
-    wide,
-)
+from .._core import verdicts
+from .._core.batches import concatenate, gather, scatter
+from .._core.layouts import Transposed, dense
+from .._core.masking import divide, finite, masked, masked_columns
+from .._core.problem import Problem, rank_tolerance
+from .._core.rows import Rows
+from .._core.solution import Block, DualSolution, Solved, Subspace, coefficients_only, invalidated
+from .._jax import backends
+from .._jax.float64 import to_float64
+from .._kernels import passes
 from . import primal
 from .square import invert
 
-LEAST_COLUMNS = 66  # up to here, the fused kernels are quicker in P × P
+LEAST_COLUMNS = 66  # up to 64 columns and an intercept, the fused kernels are quicker in P × P
 
-
-class Block(NamedTuple):
-    ridge: Array  # (..., 1), in this block's coordinates
-    S: Array  # (..., p), with zeros for the picked columns
-    factor: Array  # F, (..., n, n)
-    picked: Array  # (..., n) column numbers
-    scales: Array  # (..., n): their √S, or 0 if none were picked
-
-
-class Subspace(NamedTuple):
-    """Coordinates run over the intercept, then each block's span, then each block's picks."""
-
-    live: Array  # (..., n): the rows of X that span it
-    blocks: list[Block]
-    basis: Array  # of the reduced problem
-    kept: Array
-    lengths: Array  # x'(X'WX + Λ)⁻¹x for the live rows
+# Coefficients that are lifted through S·X'F have an error of eps times that span's inflation.
+# These keep it below float32's rounding, and in float64 within a digit of QR up to κ = 30.
+MOST_INFLATION_IN_FLOAT32, MOST_MEAN_INFLATION_IN_FLOAT64 = 1e7, 1e3
 
 
 def applies(problem: Problem) -> bool:
-    plain = problem.groups is None and problem.witness is None
-    return plain and max(problem.n + 2, LEAST_COLUMNS) <= problem.P and problem.n > 0
+    rows = problem.rows
+    is_plain = rows.groups is None and problem.condensed is None
+    return is_plain and rows.n > 0 and max(rows.n + 2, LEAST_COLUMNS) <= rows.P
+
+
+def solve(problem: Problem, complete: bool) -> Solved:
+    live, ridge = _live_rows(problem.rows), problem.ridge_diagonal()
+    plain, needs_picks = _solve_reduced(problem, live, pick=False)
+    found = lax.cond(
+        needs_picks, lambda: _solve_reduced(problem, live, pick=True)[0], lambda: plain
+    )
+    found = found._replace(coef=_lift(problem.rows, found.subspace, found.coef))
+    invalid = (found.verdict == verdicts.INVALID) | ((problem.rows.weights() != 0) & ~live).any(-1)
+    invalid |= ~((ridge >= 0) & jnp.isfinite(ridge)).all(-1)
+    solved = invalidated(found, invalid)
+    return solved if complete else coefficients_only(solved)
+
+
+def _live_rows(rows: Rows) -> Array:
+    """The rows of X that some problem uses. A bad one in a shared X must not fail the others."""
+    is_present = rows.weights() != 0
+    shared = [i for i, size in enumerate(rows.X.shape[:-2]) if size < is_present.shape[i]]
+    live = jnp.broadcast_to(is_present.any(shared, keepdims=True), rows.X.shape[:-1])
+    return live & jnp.isfinite(dense(rows.X)).all(-1) if shared else live
 
 
 def _metrics(problem: Problem) -> list[tuple[Array, Array]]:
     """S and the ridge of each block."""
-    *batch, _, p = problem.X.shape
-    zero = jnp.zeros((*(1,) * len(batch), 1))
-    ridge = zero if problem.ridge is None else jnp.maximum(finite(wide(problem.ridge)), 0)
+    zero = jnp.zeros((1,) * (problem.rows.row_axis + 1))
+    ridge = zero if problem.ridge is None else jnp.maximum(finite(to_float64(problem.ridge)), 0)
     if ridge.shape[-1] == 1:
-        return [(zero + jnp.ones(p), ridge)]
-    return [(wide(ridge == 0), zero), (divide(1, ridge), zero + 1)]
+        return [(zero + jnp.ones(problem.rows.X.shape[-1]), ridge)]
+    return [(to_float64(ridge == 0), zero), (divide(1, ridge), zero + 1)]
 
 
-def _live_rows(problem: Problem) -> Array:
-    """The rows of X that some problem uses. A bad one in a shared X must not fail the others."""
-    X, present = problem.X, problem.weights() != 0
-    shared = [i for i, size in enumerate(X.shape[:-2]) if size < present.shape[i]]
-    live = jnp.broadcast_to(present.any(shared, keepdims=True), X.shape[:-1])
-    return live & jnp.isfinite(X).all(-1) if shared else live
+class _Span(NamedTuple):
+    block: Block
+    columns: Array  # X in the block's orthonormal basis: X·S·X'F
+    picked_columns: Array | None
+    verdict: Array
+    inflation: Array
 
 
-def _side_by_side(arrays: list[Array], axis: int) -> Array:
-    batch = jnp.broadcast_shapes(*(a.shape[:-2] for a in arrays))
-    return jnp.concatenate([jnp.broadcast_to(a, batch + a.shape[-2:]) for a in arrays], axis)
+def _span(
+    problem: Problem, live: Array, S: Array, ridge: Array, pick: bool, fast_path_only: bool
+) -> _Span:
+    X = dense(problem.rows.X)
+    *own, n, p = X.shape
+    batch = jnp.broadcast_shapes(tuple(own), S.shape[:-1], ridge.shape[:-1])
+    picked, scales, picked_columns = jnp.zeros((*batch, n), jnp.int32), jnp.zeros((*batch, n)), None
+    if pick:
+        clean = masked(live, finite(X))
+        picked += lax.top_k(jnp.sqrt(S) * abs(clean).max(-2), n)[1]
+        scales = jnp.sqrt(gather(picked, S))
+        picked_columns = gather(picked, clean.mT).mT * scales[..., None, :]
+        S = jnp.where(scatter(picked, jnp.ones_like(picked), p) > 0, 0, S)
+
+    no_target = jnp.zeros((*(1,) * len(own), p, 1), jnp.float32)
+    # Under a ridge, what looks like rounding noise in the rows still moves the solution.
+    tolerance = jnp.where(ridge[..., 0] > 0, rank_tolerance(jnp.float64), problem.rank_tolerance)
+    transposed = Problem(Rows(Transposed(X, live), no_target, S), tolerance, dtype=problem.dtype)
+    found = primal.solve_completely(transposed, fast_path_only)
+    F = masked_columns(found.rank_mask, found.inverse_factor)
+    columns = masked_columns(found.rank_mask, invert(found.inverse_factor).mT)
+    block = Block(ridge, jnp.broadcast_to(S, (*batch, p)), F, picked, scales)
+    inflation = ((F**2).sum(-1) * (columns**2).sum(-1)).sum(-1)
+    return _Span(block, columns, picked_columns, found.verdict, inflation)
 
 
-def _lift(problem: Problem, subspace: Subspace, z: Array) -> Array:
-    """Coefficients from reduced coordinates. X'·v is a cross moment, so X is read as it lies."""
-    first, blocks, slopes = int(problem.ones), subspace.blocks, jnp.zeros(())
-    parts = jnp.split(z[..., first:, :], 2 * len(blocks), -2)
-    for block, span, picks in zip(blocks, parts, parts[len(blocks) :], strict=False):
-        rows = Problem(block.factor @ span, problem.X, subspace.live)
-        slopes += block.S[..., None] * _kernels.moments(rows).cross.mT
-        slopes += scatter(block.picked, block.scales[..., None] * picks, problem.X.shape[-1])
-    return jnp.concatenate([z[..., :first, :], slopes], -2)
-
-
-def apply_inverse(problem: Problem, subspace: Subspace, v: Array, null: bool) -> Array:
-    """The inverse of X'WX + Λ, or the projector on its null space, applied to v."""
-    first, blocks = int(problem.ones), subspace.blocks
-    constant, v = v[..., :first, :], v[..., first:, :]
-    spans, picks, within, outside = [], [], [], jnp.zeros(())
-    for block in blocks:
-        scaled = block.S[..., None] * v
-        columns = Problem(scaled, scaled).transposing("y", problem.X, subspace.live)
-        spans.append(block.factor.mT @ _kernels.moments(columns).cross.mT)
-        picks.append(block.scales[..., None] * gather(block.picked, v))
-        # Outside a block's span only the ridge acts; without one, all of that is null.
-        gain = (wide(block.ridge == 0) if null else divide(1, block.ridge))[..., None]
-        within.append(gain * spans[-1])
-        outside += gain * scaled
-    basis = jnp.where((subspace.kept != null)[..., None, :], subspace.basis, 0)
-    inside = basis @ (basis.mT @ jnp.concatenate([constant, *spans, *picks], -2))
-    inside -= jnp.concatenate([0 * constant, *within, *(0 * a for a in picks)], -2)
-    return _lift(problem, subspace, inside).at[..., first:, :].add(outside)
-
-
-def _reduce(problem: Problem, live: Array, pick: bool) -> tuple[Solution, Array]:
+def _solve_reduced(problem: Problem, live: Array, pick: bool) -> tuple[DualSolution, Array]:
     """The solution in reduced coordinates, and whether it has to be found again, with picks."""
-    # Each branch waits for the host on an accelerator, so there the first try makes none.
-    hasty = not pick and _backend.target.value != "cpu"
-    *batch, n, p = problem.X.shape
-    no_target = jnp.zeros((*(1,) * len(batch), p, 1), jnp.float32)
-    blocks, spans, picks = [], [], []
-    hidden, usable, inflation = jnp.zeros((), int), jnp.ones((), bool), jnp.zeros(())
-    unsettled = jnp.zeros((), bool)
-    for S, ridge in _metrics(problem):
-        hidden += (ridge[..., 0] > 0) * ((S > 0).sum(-1) - n * (1 + pick))
-        shape = jnp.broadcast_shapes(tuple(batch), S.shape[:-1], ridge.shape[:-1])
-        picked, scales = jnp.zeros((*shape, n), jnp.int32), jnp.zeros((*shape, n))
-        if pick:
-            X = only(live, finite(problem.X))
-            picked += lax.top_k(jnp.sqrt(S) * abs(X).max(-2), n)[1]
-            scales = jnp.sqrt(gather(picked, S))
-            picks.append(gather(picked, X.mT).mT * scales[..., None, :])
-            S = jnp.where(scatter(picked, jnp.ones_like(picked), p) > 0, 0, S)
-        # Under a ridge, what looks like rounding noise in the rows still moves the solution.
-        rounding = jnp.where(ridge[..., 0] > 0, rank_tolerance(jnp.float64), problem.tolerance)
-        rows = Problem(no_target, no_target, S, rounding=rounding, single=problem.single)
-        rows = rows.replace(hasty=hasty)
-        span = primal.solve(rows.transposing("X", problem.X, live), True)
-        F, columns = (
-            jnp.where(span.kept[..., None, :], a, 0) for a in (span.basis, invert(span.basis).mT)
-        )
-        blocks.append(Block(ridge, jnp.broadcast_to(S, (*shape, p)), F, picked, scales))
-        spans.append(columns)  # X·S·X'F
-        usable &= span.status != INVALID_INPUT
-        unsettled |= (span.status == UNSETTLED).any()
-        inflation = jnp.maximum(
-            inflation, ((F**2).sum(-1) * (columns**2).sum(-1)).sum(-1).max(initial=0)
-        )
+    n, batch_axes, metrics = problem.rows.n, problem.rows.row_axis, _metrics(problem)
+    fast_path_only = not pick and not backends.branches_are_free()
+    spans = [_span(problem, live, S, ridge, pick, fast_path_only) for S, ridge in metrics]
+    blocks = [span.block for span in spans]
 
-    ridges = [block.ridge[..., None] * jnp.ones(n) for block in blocks] * (1 + pick)
-    reduced = problem.replace(
-        X=_side_by_side(spans + picks, -1), ridge=_side_by_side(ridges, -1)[..., 0, :]
-    )
-    small = primal.solve(reduced.replace(hasty=hasty), True)
-    lengths = (jnp.where(small.kept[..., None, :], reduced.design() @ small.basis, 0) ** 2).sum(-1)
-    live &= jnp.all(usable, [i for i, size in enumerate(batch) if size == 1], keepdims=True)[
-        ..., None
-    ]
+    picks = [span.picked_columns for span in spans if span.picked_columns is not None]
+    sets = 2 if pick else 1  # of n coordinates in each block
+    ridges = [block.ridge * jnp.ones(n) for block in blocks] * sets
+    reduced = problem.with_rows(X=concatenate([s.columns for s in spans] + picks, batch_axes, -1))
+    reduced = reduced.replace(ridge=concatenate(ridges, batch_axes, -1))
+    small = primal.solve_completely(reduced, fast_path_only)
+    projected = masked_columns(small.rank_mask, reduced.rows.design() @ small.inverse_factor)
+
+    is_usable, needs_picks = jnp.ones((), bool), (small.verdict == verdicts.NEEDS_QR).any()
+    most = MOST_INFLATION_IN_FLOAT32 if problem.is_single else MOST_MEAN_INFLATION_IN_FLOAT64 * n
+    for span in spans:
+        is_usable &= span.verdict != verdicts.INVALID
+        needs_picks |= ((span.verdict == verdicts.NEEDS_QR) | (span.inflation > most)).any()
+    shared = [axis for axis, size in enumerate(problem.rows.X.shape[:-2]) if size == 1]
+    live &= jnp.all(is_usable, shared, keepdims=True)[..., None]
+
+    # A ridge also gives rank to a block's directions outside the reduced coordinates.
+    rank = small.rank_mask.sum(-1)
+    for S, ridge in metrics:
+        rank += (ridge[..., 0] > 0) * ((S > 0).sum(-1) - n * sets)
+    is_valid = is_usable & (small.verdict != verdicts.INVALID)
 
     def filled(array: Array, *axes: int) -> Array:
         """With zeros for the picks if there were none, as both ways must give one shape."""
-        extra = 0 if pick else n * len(blocks)
-        return jnp.pad(array, [(0, extra * (i - array.ndim in axes)) for i in range(array.ndim)])
+        widths = [(0, 0)] * array.ndim
+        for axis in axes:
+            widths[axis] = (0, (2 - sets) * n * len(blocks))
+        return jnp.pad(array, widths)
 
-    subspace = Subspace(live, blocks, filled(small.basis, -2, -1), filled(small.kept, -1), lengths)
-    rank = small.kept.sum(-1) + hidden
-    status = jnp.where(rank == problem.P, OK, RANK_DEFICIENT).astype(jnp.int8)
-    status = jnp.where(usable & (small.status != INVALID_INPUT), status, INVALID_INPUT)
-    kept = jnp.arange(problem.P) < rank[..., None]
-    solution = Solution(filled(small.coef, -2), status, None, kept, small.rss, small.nobs, subspace)
-    rough = inflation > (1e7 if problem.single else 1e3 * problem.n)
-    return solution, rough | unsettled | (small.status == UNSETTLED).any()
-
-
-def solve(problem: Problem, full: bool) -> Solution:
-    live, penalty = _live_rows(problem), problem.penalty()
-    plain, rough = _reduce(problem, live, False)
-    solution = lax.cond(
-        rough, lambda: _reduce(problem.from_sources(), live, True)[0], lambda: plain
+    inverse_factor, rank_mask = filled(small.inverse_factor, -2, -1), filled(small.rank_mask, -1)
+    solution = DualSolution(
+        coef=filled(small.coef, -2),
+        verdict=jnp.where(is_valid, verdicts.by_rank(rank == problem.rows.P), verdicts.INVALID),
+        subspace=Subspace(live, blocks, inverse_factor, rank_mask, (projected**2).sum(-1)),
+        rank_mask=jnp.arange(problem.rows.P) < rank[..., None],
+        rss=small.rss,
+        nobs=small.nobs,
     )
-    solution = solution._replace(coef=_lift(problem, solution.subspace, solution.coef))
-    invalid = (solution.status == INVALID_INPUT) | ((problem.weights() != 0) & ~live).any(-1)
-    invalid |= ~((penalty >= 0) & jnp.isfinite(penalty)).all(-1)
-    return primal.trimmed(primal.spoiled(solution, invalid), full)
+    return solution, needs_picks
+
+
+def _lift(rows: Rows, subspace: Subspace, z: Array) -> Array:
+    """Coefficients from reduced coordinates. X'·v is a cross moment, so X is read as it lies."""
+    first, blocks, slopes = int(rows.ones), subspace.blocks, jnp.zeros(())
+    parts = jnp.split(z[..., first:, :], 2 * len(blocks), -2)
+    for block, span, picks in zip(blocks, parts, parts[len(blocks) :], strict=False):
+        product = passes.moments(Rows(block.factor @ span, rows.X, subspace.live), None, None).cross
+        slopes += block.S[..., None] * product.mT
+        slopes += scatter(block.picked, block.scales[..., None] * picks, rows.X.shape[-1])
+    return jnp.concatenate([z[..., :first, :], slopes], -2)
+
+
+def apply_inverse(rows: Rows, subspace: Subspace, v: Array, null: bool) -> Array:
+    """The inverse of X'WX + Λ, or the projector on its null space, applied to v."""
+    first, transposed = int(rows.ones), Transposed(dense(rows.X), subspace.live)
+    constant, v = v[..., :first, :], v[..., first:, :]
+    spans, picks, within, outside = [], [], [], jnp.zeros(())
+    for block in subspace.blocks:
+        scaled = block.S[..., None] * v
+        product = passes.moments(Rows(scaled, transposed), None, None).cross
+        spans.append(block.factor.mT @ product.mT)
+        picks.append(block.scales[..., None] * gather(block.picked, v))
+        # Outside a block's span only the ridge acts; without one, all of that is null.
+        gain = (to_float64(block.ridge == 0) if null else divide(1, block.ridge))[..., None]
+        within.append(gain * spans[-1])
+        outside += gain * scaled
+    factor = masked_columns(subspace.rank_mask != null, subspace.inverse_factor)
+    inside = factor @ (factor.mT @ jnp.concatenate([constant, *spans, *picks], -2))
+    inside -= jnp.concatenate([0 * constant, *within, *(0 * a for a in picks)], -2)
+    return _lift(rows, subspace, inside).at[..., first:, :].add(outside)

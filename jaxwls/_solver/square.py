@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._algebra import matmul
-from .._kernels import triangularise
+from .._core.linalg import matmul
+from .._kernels import passes
 
 
 @jax.custom_jvp
@@ -16,8 +16,8 @@ def invert(A: Array) -> Array:
     """A zero pivot gives zeros, not infinities."""
     P = A.shape[-1]
     both = jnp.concatenate([A, jnp.broadcast_to(jnp.eye(P), A.shape)], -1)
-    triangle = triangularise(both, P, True)
-    return matmul(triangle.inverse, triangle.top[..., P:])
+    qr = passes.pivoted_qr(both, P=P, invert=True)
+    return matmul(qr.inverse, qr.top[..., P:])
 
 
 @invert.defjvp
@@ -29,8 +29,8 @@ def _invert_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 @jax.custom_jvp
 def log_determinant(A: Array) -> Array:
     """log |det A|"""
-    top, order, _, _ = triangularise(A, A.shape[-1])
-    return jnp.log(abs(jnp.take_along_axis(top, order[..., None], -1))).sum((-2, -1))
+    qr = passes.pivoted_qr(A, P=A.shape[-1], invert=False)
+    return jnp.log(abs(jnp.take_along_axis(qr.top, qr.pivots[..., None], -1))).sum((-2, -1))
 
 
 @log_determinant.defjvp

@@ -1,1 +1,1 @@
-"""What can be said about a solution. Nothing here knows of platforms or of kinds of array."""
+"""From a solution to estimates, inference, influence and sandwiches."""

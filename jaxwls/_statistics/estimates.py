@@ -1,27 +1,34 @@
 """The few numbers that a `Fit` stores, from which every statistic follows."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .. import _kernels
-from .._algebra import divide, finite, only, root
-from .._pairs import Pair, join, split
-from .._problem import INVALID_INPUT, Problem, Solution, Totals, static, wide
-from .._solver import derivative
+from .._core import verdicts
+from .._core.masking import divide, finite, masked, masked_columns, root
+from .._core.problem import Problem
+from .._core.solution import Complete, Solution
+from .._jax.double_float import DoubleFloat, join, split
+from .._jax.float64 import to_float64
+from .._jax.records import Record, static
+from .._kernels import passes
+from .._kernels.results import Totals
+from .._solver import derivatives
 from . import sandwich
-from .influence import parameters
+from .influence import hat_trace
+from .output import Output, output_for
+from .sandwich import Covariance
+
+# The mean of a constant y is off by a few eps, which leaves (1e-15)² of its sum of squares.
+ROUNDING_OF_CENTRED_SQUARES = 1e-30
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Estimates:
+class Estimates(Record):
     """Arrays as users see them: rounded, NaN where a problem failed, k only if `multi_target`."""
 
-    coef: Pair
+    coef: DoubleFloat
     status: Array
     rank: Array
     nobs: Array
@@ -35,84 +42,79 @@ class Estimates:
     varies: Array  # whether y leaves anything to explain
     centred: Array
     log_weight: Array  # Σ log w
-    tolerance: Array  # of the rank decision
-    basis: Pair | None  # see `Solution`
-    kept: Array | None
+    rank_tolerance: Array
+    inverse_factor: DoubleFloat | None  # see `Solution`
+    rank_mask: Array | None
     meat: Array | None  # (..., k, P, P): a robust covariance is rss·F·meat·F'
     intercept: bool = static()
     multi_target: bool = static()
 
 
-class Output(NamedTuple):
-    """Turns a float64 result, with targets on its last axis, into what users see."""
+class Underlying(NamedTuple):
+    """What a solution does not tell of the rows that it was found from."""
 
-    valid: Array
-    dtype: Any
-    multi_target: bool
-
-    def precise(self, values: Array, targets: bool = True) -> Array:
-        values = only(self.valid, values, jnp.nan)
-        return values[..., 0] if targets and not self.multi_target else values
-
-    def __call__(self, values: Array, targets: bool = True) -> Array:
-        return self.precise(values, targets).astype(self.dtype)
+    totals: Totals
+    rss: Array  # to be added to the solution's
 
 
-def output_for(problem: Problem, solution: Solution, multi_target: bool) -> Output:
-    return Output(solution.status != INVALID_INPUT, problem.dtype, multi_target)
+def totals_of(problem: Problem) -> Totals:
+    """With an intercept, there is no need to look for a constant column."""
+    return passes.totals(problem.rows, with_levels=not problem.intercept)
 
 
 def estimate(
     problem: Problem,
-    solution: Solution,
-    cov: Any,
+    solution: Complete,
+    cov: Covariance | None,
     multi_target: bool,
-    behind: tuple[Totals, Array] | None = None,
+    underlying: Underlying | None = None,
 ) -> Estimates:
-    """`behind` has the totals and the extra residual sum of the rows behind a condensed problem."""
-    output, batch = output_for(problem, solution, multi_target), solution.status.shape
-    totals, leftover = behind or (_kernels.totals(problem), 0)
-    totals = jax.tree.map(lambda a: only(output.valid, a), totals)
-    nobs = totals.nobs if behind else only(output.valid, solution.nobs)
-    rss = only(output.valid, derivative.residual_sum(problem, solution) + leftover)
-    used = only(output.valid, parameters(problem, solution))
-    df_resid = jnp.maximum(nobs - used, 0) if problem.ridge is None else nobs - used
-    centred = ((totals.levels != 0) & jnp.isfinite(totals.levels)).any(-1) | problem.intercept
-    level = totals.weight[..., None] * totals.mean**2
-    # A constant y has no spread to explain, though rounding leaves it some.
-    baseline = only(totals.spread > 1e-30 * level, totals.spread) + only(~centred, level)
+    """Pass `underlying` if the problem's rows are not the user's own."""
+    output, batch = output_for(problem, solution, multi_target), solution.verdict.shape
+    totals, leftover = underlying or (totals_of(problem), 0)
+    totals = jax.tree.map(lambda a: masked(output.valid, a), totals)
+    nobs = totals.nobs if underlying else masked(output.valid, solution.nobs)
+    rss = masked(output.valid, derivatives.residual_sum(problem, solution) + leftover)
+    parameters = masked(output.valid, hat_trace(problem, solution))
+    df_resid = jnp.maximum(nobs - parameters, 0) if problem.ridge is None else nobs - parameters
 
-    basis = kept = meat = None
+    centred = ((totals.levels != 0) & jnp.isfinite(totals.levels)).any(-1) | problem.intercept
+    of_mean = totals.weight[..., None] * totals.mean**2
+    is_real = totals.centred_squares > ROUNDING_OF_CENTRED_SQUARES * of_mean
+    total_squares = masked(is_real, totals.centred_squares) + masked(~centred, of_mean)
+
+    inverse_factor = rank_mask = meat = None
     if cov is not None:
-        basis = split(derivative.basis(problem, solution), problem.dtype)
-        kept = jnp.broadcast_to(solution.kept, (*batch, problem.P))
+        assert isinstance(solution, Solution)
+        inverse_factor = split(derivatives.inverse_factor(problem, solution), problem.dtype)
+        rank_mask = jnp.broadcast_to(solution.rank_mask, (*batch, problem.rows.P))
         if cov != "classical":
-            sums, defined = sandwich.meat(problem, solution, cov, nobs, df_resid)
-            meat = only(defined, divide(sums, rss[..., None, None]), jnp.nan).astype(problem.dtype)
+            sums, is_defined = sandwich.meat(problem, solution, cov, nobs, df_resid)
+            meat = masked(is_defined, divide(sums, rss[..., None, None]), jnp.nan)
     return Estimates(
-        coef=split(output.precise(derivative.coefficients(problem, solution)), problem.dtype),
-        status=solution.status,
-        rank=only(output.valid, solution.kept.sum(-1)).astype(jnp.int32),
+        coef=split(output.unrounded(derivatives.coefficients(problem, solution)), problem.dtype),
+        status=verdicts.to_status(solution.verdict),
+        rank=masked(output.valid, solution.rank_mask.sum(-1)).astype(jnp.int32),
         nobs=nobs.astype(jnp.int32),
-        rss=output(rss),
-        df_resid=output(df_resid, False),
-        dispersion=output(divide(rss, df_resid[..., None], jnp.nan)),
-        parameters=output(used, False),
-        root_rss=output(root(rss)),
-        root_explained=output(root(baseline - rss) - root(rss - baseline)),
-        varies=jnp.broadcast_to(baseline > 0, rss.shape),
+        rss=output.per_target(rss),
+        df_resid=output.for_all_targets(df_resid),
+        dispersion=output.per_target(divide(rss, df_resid[..., None], jnp.nan)),
+        parameters=output.for_all_targets(parameters),
+        root_rss=output.per_target(root(rss)),
+        root_explained=output.per_target(root(total_squares - rss) - root(rss - total_squares)),
+        varies=jnp.broadcast_to(total_squares > 0, rss.shape),
         centred=centred,
-        log_weight=output(totals.log_weight, False),
-        tolerance=jnp.broadcast_to(problem.rank_tolerance(), batch).astype(jnp.float32),
-        basis=basis,
-        kept=kept,
-        meat=meat,
+        log_weight=output.for_all_targets(totals.log_weight),
+        rank_tolerance=jnp.broadcast_to(problem.rank_tolerance, batch).astype(jnp.float32),
+        inverse_factor=inverse_factor,
+        rank_mask=rank_mask,
+        meat=None if meat is None else meat.astype(problem.dtype),
         intercept=problem.intercept,
         multi_target=multi_target,
     )
 
 
-class Opened:
+class WorkingEstimates:
     """`Estimates` in float64, with a target axis, and with zeros in place of NaN.
 
     A statistic is computed from these and gets its NaN last, so that no gradient meets one.
@@ -123,37 +125,44 @@ class Opened:
         valid = in_range.all(-1) if stored.multi_target else in_range
 
         def per_target(values: Array) -> Array:
-            return finite(wide(values if stored.multi_target else values[..., None]))
+            return finite(to_float64(values if stored.multi_target else values[..., None]))
 
         def per_problem(values: Array) -> Array:
-            return finite(wide(values))[..., None]
+            return finite(to_float64(values))[..., None]
 
         self.stored, self.intercept = stored, stored.intercept
         self.output = Output(valid, stored.rss.dtype, stored.multi_target)
         self.coef = per_target(join(stored.coef))
-        self.rss, explained = per_target(stored.root_rss) ** 2, per_target(stored.root_explained)
-        self.explained = explained * abs(explained)
-        self.df_resid, self.parameters = (
-            per_problem(stored.df_resid),
-            per_problem(stored.parameters),
-        )
-        self.centred, self.log_weight = per_problem(stored.centred), per_problem(stored.log_weight)
+        self.rss = per_target(stored.root_rss) ** 2
+        root_explained = per_target(stored.root_explained)
+        self.explained = root_explained * abs(root_explained)
+        self.df_resid = per_problem(stored.df_resid)
+        self.parameters = per_problem(stored.parameters)
+        self.centred = per_problem(stored.centred)
+        self.log_weight = per_problem(stored.log_weight)
         self.nobs = self.df_resid + self.parameters  # `stored.nobs` stops at 2³¹ − 1
         self.dispersion = divide(self.rss, self.df_resid)
 
     @property
     def meat(self) -> Array | None:
         meat = self.stored.meat
-        return None if meat is None else finite(wide(meat)) * self.rss[..., None, None]
+        return None if meat is None else finite(to_float64(meat)) * self.rss[..., None, None]
 
     @property
-    def basis(self) -> Array:
-        if self.stored.basis is None:
-            raise ValueError("this statistic needs the covariance, but the fit used cov=None")
-        return join(self.stored.basis)
+    def inverse_factor(self) -> Array:
+        return self._factor_and_mask()[0]
 
-    def columns(self, kept: bool) -> Array:
-        """F if `kept`, else the null basis, with zeros in the other columns."""
-        basis = self.basis
-        assert self.stored.kept is not None
-        return jnp.where((self.stored.kept == kept)[..., None, :], basis, 0)
+    @property
+    def range_factor(self) -> Array:
+        factor, rank_mask = self._factor_and_mask()
+        return masked_columns(rank_mask, factor)
+
+    @property
+    def null_basis(self) -> Array:
+        factor, rank_mask = self._factor_and_mask()
+        return masked_columns(~rank_mask, factor)
+
+    def _factor_and_mask(self) -> tuple[Array, Array]:
+        if self.stored.inverse_factor is None or self.stored.rank_mask is None:
+            raise ValueError("this statistic needs the covariance, but the fit used cov=None")
+        return join(self.stored.inverse_factor), self.stored.rank_mask

@@ -6,24 +6,26 @@ Results have the targets on their last axis. What is undefined becomes NaN as th
 import jax.numpy as jnp
 from jax import Array
 
-from .._algebra import divide, finite, matmul, only, root, short_sum
-from .._problem import rank_tolerance, wide
+from .._core.linalg import matmul, short_sum
+from .._core.masking import divide, finite, masked, root
+from .._core.problem import rank_tolerance
+from .._jax.float64 import to_float64
 from .._solver.square import log_determinant
 from . import student
-from .estimates import Opened
+from .estimates import WorkingEstimates
 
 
 def _defined(mask: Array, values: Array) -> Array:
     return jnp.where(mask, values, jnp.nan)
 
 
-def _has_covariance(fit: Opened) -> Array:
+def _has_covariance(fit: WorkingEstimates) -> Array:
     """(..., 1, k)"""
     meat, defined = fit.stored.meat, fit.df_resid > 0
     return (defined if meat is None else jnp.isfinite(meat).all((-2, -1)))[..., None, :]
 
 
-def _variance(fit: Opened, Z: Array) -> Array:
+def _variance(fit: WorkingEstimates, Z: Array) -> Array:
     """The variance of x'β̂ for each row x'F of Z."""
     meat = fit.meat
     if meat is None:
@@ -32,20 +34,20 @@ def _variance(fit: Opened, Z: Array) -> Array:
     return short_sum(matmul(Z, meat) * Z).mT
 
 
-def _identified(fit: Opened) -> Array:
-    return (short_sum(abs(fit.columns(kept=False))) == 0)[..., None] & _has_covariance(fit)
+def _identified(fit: WorkingEstimates) -> Array:
+    return (short_sum(abs(fit.null_basis)) == 0)[..., None] & _has_covariance(fit)
 
 
-def _stderr(fit: Opened) -> Array:
-    return root(_variance(fit, fit.columns(kept=True)))
+def _stderr(fit: WorkingEstimates) -> Array:
+    return root(_variance(fit, fit.range_factor))
 
 
 def _positive(df: Array) -> Array:
     return jnp.where(df > 0, df, 1)
 
 
-def cov(fit: Opened) -> Array:
-    F, meat = fit.columns(kept=True), fit.meat
+def cov(fit: WorkingEstimates) -> Array:
+    F, meat = fit.range_factor, fit.meat
     if meat is None:
         values = matmul(F, F.mT)[..., None] * fit.dispersion[..., None, None, :]
     else:
@@ -55,24 +57,26 @@ def cov(fit: Opened) -> Array:
     return _defined(known[..., None, :] & known[..., None, :, :], values)
 
 
-def stderr(fit: Opened) -> Array:
+def stderr(fit: WorkingEstimates) -> Array:
     return _defined(_identified(fit), _stderr(fit))
 
 
-def tvalues(fit: Opened) -> Array:
+def tvalues(fit: WorkingEstimates) -> Array:
     exact = jnp.where(fit.coef == 0, jnp.nan, jnp.where(fit.coef > 0, jnp.inf, -jnp.inf))
     return _defined(_identified(fit), divide(fit.coef, _stderr(fit), exact))
 
 
-def pvalues(fit: Opened) -> Array:
+def pvalues(fit: WorkingEstimates) -> Array:
     t = abs(tvalues(fit))
     tail = student.two_sided(finite(t), _positive(fit.df_resid)[..., None, :])
     return _defined(~jnp.isnan(t), jnp.where(jnp.isinf(t), 0, tail))
 
 
-def _interval(fit: Opened, centre: Array, error: Array, defined: Array, level: Array) -> Array:
+def _interval(
+    fit: WorkingEstimates, centre: Array, error: Array, defined: Array, level: Array
+) -> Array:
     """Lower and upper bounds on a new first axis. A bad level makes them NaN."""
-    level = wide(level)
+    level = to_float64(level)
     possible = (level > 0) & (level < 1)
     alpha = 1 - jnp.where(possible, level, 0.5)
     t = student.critical_value(alpha, _positive(fit.df_resid))[..., None, :]
@@ -80,63 +84,69 @@ def _interval(fit: Opened, centre: Array, error: Array, defined: Array, level: A
     return _defined(defined & possible, jnp.stack([centre - half, centre + half]))
 
 
-def conf_int(fit: Opened, level: Array) -> Array:
+def conf_int(fit: WorkingEstimates, level: Array) -> Array:
     return _interval(fit, fit.coef, _stderr(fit), _identified(fit), level)
 
 
-def _new_rows(fit: Opened, X: Array) -> tuple[Array, Array]:
-    X = wide(X)
+def _new_rows(fit: WorkingEstimates, X: Array) -> tuple[Array, Array]:
+    X = to_float64(X)
     if fit.intercept:
         X = jnp.concatenate([jnp.ones((*X.shape[:-1], 1)), X], -1)
     good = jnp.isfinite(X).all(-1)
-    return only(good, X), good[..., None]
+    return masked(good, X), good[..., None]
 
 
-def predict(fit: Opened, X: Array) -> Array:
+def predict(fit: WorkingEstimates, X: Array) -> Array:
     X, good = _new_rows(fit, X)
     return _defined(good, matmul(X, fit.coef))
 
 
-def mean_interval(fit: Opened, level: Array, X: Array) -> Array:
+def mean_interval(fit: WorkingEstimates, level: Array, X: Array) -> Array:
     return _prediction_interval(fit, X, jnp.zeros(()), jnp.array(True), level)
 
 
-def observation_interval(fit: Opened, level: Array, X: Array, w: Array | None = None) -> Array:
-    w = jnp.ones(1) if w is None else wide(w)[..., None]
+def observation_interval(
+    fit: WorkingEstimates, level: Array, X: Array, w: Array | None = None
+) -> Array:
+    w = jnp.ones(1) if w is None else to_float64(w)[..., None]
     noise = divide(fit.dispersion[..., None, :], finite(w), jnp.inf)
     return _prediction_interval(fit, X, noise, (w >= 0) & jnp.isfinite(w), level)
 
 
-def _prediction_interval(fit: Opened, X: Array, noise: Array, valid: Array, level: Array) -> Array:
-    slack = jnp.sqrt(jnp.maximum(fit.stored.tolerance, rank_tolerance(X.dtype)))[..., None, None]
+def _prediction_interval(
+    fit: WorkingEstimates, X: Array, noise: Array, valid: Array, level: Array
+) -> Array:
+    # Halfway, in digits, between the rounding of the null basis and a row that is truly outside.
+    rounding = jnp.maximum(fit.stored.rank_tolerance, rank_tolerance(X.dtype))
+    tolerance = jnp.sqrt(rounding)[..., None, None]
     X, good = _new_rows(fit, X)
     # A row is estimable if it is orthogonal to the null space, up to the rounding of its terms.
-    null = fit.columns(kept=False)
+    null = fit.null_basis
     outside, terms = (abs(a).sum(-1, keepdims=True) for a in (X @ null, abs(X) @ abs(null)))
-    variance = _variance(fit, matmul(X, fit.columns(kept=True)))
+    variance = _variance(fit, matmul(X, fit.range_factor))
     error = jnp.where(jnp.isinf(noise), jnp.inf, root(variance + finite(noise)))
-    defined = good & valid & (outside <= slack * terms) & _has_covariance(fit)
+    defined = good & valid & (outside <= tolerance * terms) & _has_covariance(fit)
     return _interval(fit, matmul(X, fit.coef), error, defined, level)
 
 
-def r_squared(fit: Opened) -> Array:
+def r_squared(fit: WorkingEstimates) -> Array:
     return _defined(fit.stored.varies, divide(fit.explained, fit.explained + fit.rss, jnp.nan))
 
 
-def adj_r_squared(fit: Opened) -> Array:
+def adj_r_squared(fit: WorkingEstimates) -> Array:
     baseline = fit.explained + fit.rss
     excess = fit.explained - (fit.parameters - fit.centred) * fit.dispersion
     return _defined(fit.stored.varies & (fit.df_resid > 0), divide(excess, baseline, jnp.nan))
 
 
-def f_statistic(fit: Opened) -> Array:
+def f_statistic(fit: WorkingEstimates) -> Array:
     terms = fit.parameters - fit.centred
     exact = jnp.where(fit.explained > 0, jnp.inf, jnp.nan)
     value = divide(divide(fit.explained, terms), fit.dispersion, exact)
     return _defined((terms > 0) & (fit.df_resid > 0) & fit.stored.varies, value)
 
 
-def _profiled(fit: Opened, count: Array) -> Array:
+def _profiled(fit: WorkingEstimates, count: Array) -> Array:
     """The log-likelihood at dispersion = rss / count. An exact fit makes it infinite."""
     exact = (fit.rss == 0) | (fit.df_resid <= 0)
     variance = jnp.where(exact, 1, divide(fit.rss, count, 1))
@@ -144,19 +154,19 @@ def _profiled(fit: Opened, count: Array) -> Array:
     return _defined(count > 0, jnp.where(exact, jnp.inf, value))
 
 
-def log_likelihood(fit: Opened) -> Array:
+def log_likelihood(fit: WorkingEstimates) -> Array:
     return _profiled(fit, fit.nobs)
 
 
-def reml_log_likelihood(fit: Opened) -> Array:
-    # The null basis is orthonormal, so det(basis)² is the inverse of the pseudo-determinant.
-    basis = only(fit.output.valid, fit.basis, jnp.eye(fit.coef.shape[-2]))
-    return _profiled(fit, fit.df_resid) + log_determinant(basis)[..., None]
+def reml_log_likelihood(fit: WorkingEstimates) -> Array:
+    # The null basis is orthonormal, so det([F N])² is the inverse of the pseudo-determinant.
+    factor = masked(fit.output.valid, fit.inverse_factor, jnp.eye(fit.coef.shape[-2]))
+    return _profiled(fit, fit.df_resid) + log_determinant(factor)[..., None]
 
 
-def aic(fit: Opened) -> Array:
+def aic(fit: WorkingEstimates) -> Array:
     return 2 * (fit.parameters + 1) - 2 * log_likelihood(fit)
 
 
-def bic(fit: Opened) -> Array:
+def bic(fit: WorkingEstimates) -> Array:
     return jnp.log(_positive(fit.nobs)) * (fit.parameters + 1) - 2 * log_likelihood(fit)

@@ -1,105 +1,105 @@
 """Leverage, and what would change if a row were left out."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .. import _kernels
-from .._algebra import clean_rows, divide, finite, matmul, only, root, ungrouped
-from .._autodiff import accelerated
-from .._kernels.limits import LEAST_SLACK
-from .._problem import Problem, Solution, wide
-from .._solver import derivative
+from .._core.groups import ungrouped
+from .._core.layouts import dense
+from .._core.masking import divide, finite, root
+from .._core.problem import Problem
+from .._core.solution import Complete, DualSolution
+from .._jax.autodiff import accelerated
+from .._jax.float64 import to_float64
+from .._kernels import passes
+from .._kernels.portable.sums import fitted_values
+from .._kernels.tolerances import LEAST_ONE_MINUS_LEVERAGE
+from .._solver import derivatives
 
 
-class Diagnostics(NamedTuple):
-    """One value per row, and per target if there are several; `leverage` has no target axis.
+class Influence(NamedTuple):
+    """The public `Diagnostics` in float64, where all but `leverage` have an axis of targets."""
 
-    On a row with zero weight, `fitted` and `residuals` are those of a new point and the rest is 0.
-    """
-
-    fitted: Any
-    residuals: Any  # y − fitted, not weighted
-    leverage: Any  # w·x'(X'WX + Λ)⁻¹x
-    loo_residuals: Any  # y minus the prediction of the fit without the row
-    studentized: Any  # √w·residual over its standard deviation, estimated without the row
-    cooks_distance: Any
+    fitted: Array
+    residuals: Array
+    leverage: Array
+    loo_residuals: Array
+    studentized: Array
+    cooks_distance: Array
 
 
-def factor(problem: Problem, solution: Solution) -> Array:
-    return jnp.where(solution.kept[..., None, :], derivative.basis(problem, solution), 0)
+def _stored_lengths(problem: Problem, solution: DualSolution) -> Array:
+    shape = (*solution.verdict.shape, problem.rows.n)
+    return jnp.broadcast_to(solution.subspace.squared_lengths, shape)
 
 
-def _stored_lengths(problem: Problem, solution: Solution) -> Array:
-    return jnp.broadcast_to(solution.subspace.lengths, (*solution.status.shape, problem.n))
+def _computed_lengths(problem: Problem, solution: DualSolution) -> Array:
+    X = problem.rows.cleaned()[0]
+    return (X * derivatives.apply_inverse(problem, solution, X.mT).mT).sum(-1)
 
 
-def _lengths(problem: Problem, solution: Solution) -> Array:
-    X = clean_rows(problem)[0]
-    return (X * derivative.apply_inverse(problem, solution, X.mT).mT).sum(-1)
-
-
-def leverage(problem: Problem, solution: Solution) -> tuple[Array, Array]:
-    """Leverage, and fitted values: NaN where x is not finite. Groups come back `ungrouped`."""
-    coef = derivative.coefficients(problem, solution)
-    rows, F, coef = ungrouped(
-        problem, None if solution.basis is None else factor(problem, solution), coef
-    )
-    if F is None:
-        X = clean_rows(problem)[0]
-        lengths = accelerated(_stored_lengths, _lengths, problem, solution)
-        fitted = only(jnp.isfinite(problem.X).all(-1), matmul(X, coef), jnp.nan)
+def _leverage_and_fitted(problem: Problem, solution: Complete) -> tuple[Array, Array]:
+    """The fitted values are NaN where x is not finite. Groups come back `ungrouped`."""
+    rows, coef = problem.rows, derivatives.coefficients(problem, solution)
+    if isinstance(solution, DualSolution):
+        lengths = accelerated(_stored_lengths, _computed_lengths, problem, solution)
+        fitted = fitted_values(rows, coef)
     else:
-        lengths, fitted = _kernels.lengths_and_fitted(rows, F, coef)
+        rows, F, coef = ungrouped(rows, derivatives.range_factor(problem, solution), coef)
+        lengths, fitted = passes.projections(rows.replace(w=None), F, coef)
     w = rows.weights()
-    fine = jnp.isfinite(fitted[..., 0]) & jnp.isfinite(rows.y).all(-1) & jnp.isfinite(w)
-    return jnp.where(fine, w, 0) * jnp.where(fine, lengths, 0), fitted
+    is_fine = jnp.isfinite(fitted[..., 0]) & jnp.isfinite(dense(rows.y)).all(-1) & jnp.isfinite(w)
+    return jnp.where(is_fine, w, 0) * jnp.where(is_fine, lengths, 0), fitted
 
 
-def parameters(problem: Problem, solution: Solution) -> Array:
-    """The trace of the hat matrix."""
-    rank = wide(solution.kept.sum(-1))
+def hat_trace(problem: Problem, solution: Complete) -> Array:
+    """The effective number of parameters."""
+    rank = to_float64(solution.rank_mask.sum(-1))
     if problem.ridge is None:
         return rank
-    if solution.basis is None:
-        return leverage(problem, solution)[0].sum(-1)
-    return rank - (finite(problem.penalty()) * (factor(problem, solution) ** 2).sum(-1)).sum(-1)
+    if isinstance(solution, DualSolution):
+        return _leverage_and_fitted(problem, solution)[0].sum(-1)
+    variances = (derivatives.range_factor(problem, solution) ** 2).sum(-1)
+    return rank - (finite(problem.ridge_diagonal()) * variances).sum(-1)
 
 
-def diagnose(problem: Problem, solution: Solution) -> Diagnostics:
-    def widened(problem: Problem, solution: Solution) -> Diagnostics:
+def influence(problem: Problem, solution: Complete) -> Influence:
+    def in_float64(problem: Problem, solution: Complete) -> Influence:
         # Where leverage is near 1 the terms of a gradient cancel, so they must add in float64.
-        return _diagnose(jax.tree.map(wide, problem.replace(sources=None)), solution)
+        ridge = None if problem.ridge is None else to_float64(problem.ridge)
+        return _influence(
+            problem.replace(rows=problem.rows.map_rows(to_float64), ridge=ridge), solution
+        )
 
-    return accelerated(_diagnose, widened, problem, solution)
+    return accelerated(_influence, in_float64, problem, solution)
 
 
-def _diagnose(problem: Problem, solution: Solution) -> Diagnostics:
-    used = parameters(problem, solution)
-    h, fitted = leverage(problem, solution)
-    residuals = wide(problem.y) - fitted
-    known, w = jnp.isfinite(residuals), problem.weights()[..., None]
-    present = known & (w > 0) & jnp.isfinite(w)
-    e, w, h = jnp.where(known, residuals, 0), jnp.where(present, w, 1), h[..., None]
-    rss = derivative.residual_sum(problem, solution)[..., None, :]
-    df_resid = (solution.nobs - used)[..., None, None]
+def _influence(problem: Problem, solution: Complete) -> Influence:
+    parameters = hat_trace(problem, solution)[..., None, None]
+    leverage, fitted = _leverage_and_fitted(problem, solution)
+    residuals = problem.rows.targets() - fitted
+    is_known, w = jnp.isfinite(residuals), problem.rows.weights()[..., None]
+    is_present = is_known & (w > 0) & jnp.isfinite(w)
+    e, w, h = jnp.where(is_known, residuals, 0), jnp.where(is_present, w, 1), leverage[..., None]
+    rss = derivatives.residual_sum(problem, solution)[..., None, :]
+    df_resid = solution.nobs[..., None, None] - parameters
 
-    slack = jnp.where(1 - h > LEAST_SLACK, 1 - h, 0)
-    loo = divide(e, slack)
+    can_leave = 1 - h > LEAST_ONE_MINUS_LEVERAGE
+    one_minus_h = jnp.where(can_leave, 1 - h, 0)
+    loo = divide(e, one_minus_h)
     variance_without = divide(rss - w * e * loo, df_resid - 1)
-    scale = root(variance_without * slack / w)
-    cooks_scale = used[..., None, None] * divide(rss, df_resid)
+    deviation = root(variance_without * one_minus_h / w)
+    cooks_scale = parameters * divide(rss, df_resid)
 
-    def shown(values: Array, defined: Array) -> Array:
-        return jnp.where(present, jnp.where(defined, values, jnp.nan), 0)
+    def shown(values: Array, is_defined: Array) -> Array:
+        return jnp.where(is_present, jnp.where(is_defined, values, jnp.nan), 0)
 
-    return Diagnostics(
+    return Influence(
         fitted=fitted,
         residuals=residuals,
-        leverage=h[..., 0],
-        loo_residuals=shown(loo, slack > 0),
-        studentized=shown(divide(e, scale), scale > 0),
-        cooks_distance=shown(divide(w * loo**2 * h, cooks_scale), (slack > 0) & (cooks_scale > 0)),
+        leverage=leverage,
+        loo_residuals=shown(loo, can_leave),
+        studentized=shown(divide(e, deviation), deviation > 0),
+        cooks_distance=shown(divide(w * loo**2 * h, cooks_scale), can_leave & (cooks_scale > 0)),
     )

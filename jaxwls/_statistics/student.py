@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy import special
 
-from .._algebra import root
+from .._core.masking import root
 
 # With these many steps and terms, the first term left out is below 1e-16 for every a and x.
 STEPS = 12
@@ -103,7 +103,7 @@ def critical_value(alpha: Array, df: Array) -> Array:
     normal = root(-math.pi / 2 * (jnp.log(alpha) + jnp.log1p(1 - alpha)))
     flat = (1 - alpha) * jnp.sqrt(df) * _beta(df) / 2
     t = lax.fori_loop(0, NEWTON_STEPS, step, jnp.maximum(normal, flat))
-    return jnp.where(t < LARGEST, t, jnp.inf)
+    return jnp.where(alpha == 1, 0, jnp.where(t < LARGEST, t, jnp.inf))
 
 
 @critical_value.defjvp

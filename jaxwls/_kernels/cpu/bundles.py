@@ -14,7 +14,7 @@ def dot(left: Pointer, left_step: int, right: Pointer, right_step: int, count: i
 
 @jitable
 def inflations(F: Pointer, diagonal: Pointer, P: int) -> tuple[Lanes, Lanes]:
-    """The inflation of `limits.py`, and trace(FF'), for upper triangular F."""
+    """The inflation of `tolerances.py`, and trace(FF'), for upper triangular F."""
     inflation = variance = splat(0.0)
     for i in range(P):
         row = F + (i * P + i)

@@ -16,24 +16,33 @@ from typing import Any
 import llvmlite.binding
 import numba
 from numba import types
+from numba.core.ccallback import CFunc
 
 from .simd import INT, Pointer, call, doubles, instruction
 
 _routines: dict[str, Callable[..., int]] = {}
 
 
-def _numba_type(hint: Any) -> Any:
-    if hasattr(hint, "_fields"):
-        fields = [_numba_type(h) for h in hint.__annotations__.values()]
+def is_record(hint: object) -> bool:
+    return hasattr(hint, "_fields")
+
+
+def numba_type(hint: Any) -> types.Type:
+    if is_record(hint):
+        fields = [numba_type(h) for h in hint.__annotations__.values()]
         return types.BaseTuple.from_types(fields, hint)
     if typing.get_origin(hint) is tuple:
-        return types.BaseTuple.from_types([_numba_type(h) for h in typing.get_args(hint)])
-    return {int: types.int64, bool: types.boolean, Pointer: doubles, None: types.void}[hint]
+        return types.BaseTuple.from_types([numba_type(h) for h in typing.get_args(hint)])
+    scalars = {int: types.int64, float: types.float64, bool: types.boolean, None: types.void}
+    return doubles if hint is Pointer else scalars[hint]
 
 
 @functools.cache
 def _version() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    """A digest of all that a kernel can compile in: its own layer, and those that it may import."""
+    package = Path(__file__).parents[2]
+    layers = "_kernels", "_core", "_jax"
+    sources = sorted(path for layer in layers for path in (package / layer).rglob("*.py"))
     return hashlib.sha256(b"".join(f.read_bytes() for f in sources)).hexdigest()[:12]
 
 
@@ -50,9 +59,9 @@ def _collector_paused() -> Iterator[None]:
 
 
 @functools.cache
-def compiled(function: Callable[..., Any]) -> Any:
+def compiled(function: Callable) -> CFunc:
     """`function` as a C function with the types of its annotations."""
-    *args, result = (_numba_type(h) for h in function.__annotations__.values())
+    *args, result = (numba_type(h) for h in function.__annotations__.values())
     # Numba's disk cache watches a function's own file only, but also goes by its name.
     function.__qualname__ = f"{function.__name__}_{_version()}"
     cfunc: Any = numba.cfunc
@@ -64,7 +73,7 @@ def compiled(function: Callable[..., Any]) -> Any:
             return build()(function)
 
 
-def routine(function: Callable[..., int]) -> Any:
+def routine(function: Callable[..., int]) -> Callable[..., int]:
     """Declare a function that Numba code calls with exactly its annotated types."""
     symbol = f"jaxwls_{function.__name__}"
     _routines[symbol] = function

@@ -1,9 +1,15 @@
-"""Householder QR with complete pivoting; `_kernels/portable.py` states it in JAX."""
+"""Householder QR with complete pivoting."""
 
+from typing import NamedTuple
+
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..._problem import Triangle
+from .. import passes
+from ..results import PivotedQR
+from .buffers import trailing_size
+from .calls import Input, Output, Result, launch, unpack
 from .simd import (
     LANES,
     Pointer,
@@ -25,9 +31,17 @@ from .simd import (
     where,
     write,
 )
-from .xla import OPTIONS, launch, operand, result, settings
 
 DONE = -1.0  # in place of the size of a column that has been a pivot
+
+
+class Call(NamedTuple):
+    A: Input
+    P: int
+    top: Output
+    pivots: Output
+    leftover: Output
+    inverse: Output  # transposed
 
 
 @inlined
@@ -51,20 +65,34 @@ def _reflect(column: Pointer, v: Pointer, amount: float, registers: int) -> floa
     return largest(size)
 
 
-def triangularise_stack(frame: int, begin: int, end: int) -> None:
-    source, P = operand(frame, 0), settings(frame)[OPTIONS]
-    m, q = source.dims[source.rank], source.dims[source.rank + 1]
+@inlined
+def _invert(call: Call, problem: int, top: Pointer, order: Pointer, inverse: Pointer) -> None:
+    """Back substitution, a column of the inverse at a time."""
+    P, q, width = call.P, trailing_size(call.A, 1), padded(call.P)
+    for t in range(P):
+        pivot = order[t] + 0
+        scale = 1 / top[t * q + pivot] if top[t * q + pivot] != 0 else 0.0
+        for i in range(0, P, LANES):
+            value = where(leading(pivot + 1 - i), where(leading(pivot - i), 0.0, 1.0), 0.0)
+            for s in range(t):
+                value -= as_vectors(inverse + (s * width + i))[0] * top[s * q + pivot]
+            value = as_vectors(inverse + (t * width + i))[0] = value * scale
+            write(call.inverse.array, (problem * P + t) * P + i, P - i, value)
+
+
+def householder_qr(frame: int, begin: int, end: int) -> None:
+    """Works on a copy of A that lies by columns, each padded to whole registers."""
+    call = unpack(frame, Call)
+    P, m, q = call.P, trailing_size(call.A, 0), trailing_size(call.A, 1)
     height, width = padded(m), padded(P)
     registers = height // LANES
     memory = allocate((q + 2) * height + P * width + q)
     v, taken, inverse = memory + q * height, memory + (q + 1) * height, memory + (q + 2) * height
     sizes, V = inverse + P * width, as_vectors(v)
-    tops, orders, leftovers = result(frame, 0), result(frame, 1), result(frame, 2)
-    inverses = result(frame, 3)
     for problem in range(begin, end):
-        A = as_doubles(source.array[0]) + problem * source.size
-        top = as_doubles(tops.array[0]) + problem * tops.size
-        order = as_ints(orders.array[0]) + problem * P
+        A = as_doubles(call.A.array[0]) + problem * call.A.size
+        top = as_doubles(call.top.array[0]) + problem * call.top.size
+        order = as_ints(call.pivots.array[0]) + problem * P
         for i in range(registers):
             V[i] = as_vectors(taken)[i] = splat(0.0)
         for j in range(q):
@@ -102,33 +130,24 @@ def triangularise_stack(frame: int, begin: int, end: int) -> None:
 
         for j in range(P, q):
             column = as_vectors(memory + j * height)
-            leftover = as_doubles(leftovers.array[0]) + problem * leftovers.size
+            leftover = as_doubles(call.leftover.array[0]) + problem * call.leftover.size
             leftover[j - P] = _dot(column, column, registers)
-        for t in range(P if inverses.size else 0):
-            pivot = order[t] + 0
-            scale = 1 / top[t * q + pivot] if top[t * q + pivot] != 0 else 0.0
-            for i in range(0, P, LANES):
-                value = where(leading(pivot + 1 - i), where(leading(pivot - i), 0.0, 1.0), 0.0)
-                for s in range(t):
-                    value -= as_vectors(inverse + (s * width + i))[0] * top[s * q + pivot]
-                value = as_vectors(inverse + (t * width + i))[0] = value * scale
-                write(inverses.array, (problem * P + t) * P + i, P - i, value)
+        if call.inverse.size:
+            _invert(call, problem, top, order, inverse)
     release(memory)
 
 
-def triangularise(A: Array, P: int, invert: bool) -> Triangle:
-    *batch, m, q = A.shape
-    top, order, leftover, inverse = launch(
-        triangularise_stack,
-        tuple(batch),
-        [A],
-        [
-            ((P, q), np.float64),
-            ((P,), np.int32),
-            ((q - P,), np.float64),
-            ((P, P), np.float64) if invert else None,
-        ],
-        cycles=P * q * (20 + m // 4),
-        options=[P],
+@passes.pivoted_qr.kernel("cpu", applies=lambda A, *, P, invert: P > 0)
+def pivoted_qr(A: Array, *, P: int, invert: bool) -> PivotedQR:
+    batch, (m, q) = A.shape[:-2], A.shape[-2:]
+    call = Call(
+        A,
+        P,
+        top=Result((P, q)),
+        pivots=Result((P,), np.int32),
+        leftover=Result((q - P,)),
+        inverse=Result((P, P)) if invert else None,
     )
-    return Triangle(top, order, leftover, inverse.mT if invert else None)
+    done = launch(householder_qr, call, batch, cycles=P * q * (20 + m // 4))
+    inverse = done.inverse.mT if invert else jnp.zeros((*batch, 0, 0))
+    return PivotedQR(done.top, done.pivots, done.leftover, inverse)

@@ -2,81 +2,118 @@
 
 import functools
 import math
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from ..._problem import Moments, Problem
-from .operands import EXTRA, FLAGS, cycles_per_row, launch_on, open_data, part_of, rows_of
+from ..._core.rows import Rows
+from .. import passes
+from ..results import Moments
+from .accumulate import PLAIN, PRECONDITIONED, RESIDUALS, SCORES, Spacing, accumulate, set_transform
+from .buffers import entry
+from .calls import Input, Output, Result, launch, split_count, unpack
+from .row_buffers import (
+    ANY_ROWS,
+    RowArguments,
+    cycles_per_row,
+    open_rows,
+    part_of,
+    row_arguments,
+    row_range,
+)
 from .simd import allocate, as_doubles, release
-from .sums import PLAIN, RESIDUALS, SCORES, WHITENED, accumulate, set_transform
-from .tiles import carve, layout, scratch_size
-from .xla import PARTS, entry, operand, result, settings, split_count
+from .tiles import carve, scratch_size, tile_shape
+
+LEAST_TARGETS_PER_CHUNK = 256  # and 8P, so that summing X'WX again for each chunk costs little
+MOST_SPLITS = 32  # each is an array that XLA then adds
+
+
+class Call(NamedTuple):
+    rows: RowArguments
+    F: Input
+    coef: Input
+    mode: int
+    splits: int  # ranges of rows, each with sums of its own
+    chunks: int  # of targets, so that a tile stays in the cache
+    chunk: int  # targets in each
+    gram: Output
+    cross: Output
+    squares: Output
+    nobs: Output
 
 
 def add_moments(frame: int, begin: int, end: int) -> None:
-    data, chosen = open_data(frame, result(frame, 0)), settings(frame)
-    mode, chunk, chunks = chosen[FLAGS], chosen[FLAGS + 1], chosen[FLAGS + 2]
-    parts, P, k = chosen[PARTS], data.L.columns, data.L.k
-    L = layout(data.L.ones, data.L.p, chunk)
+    call = unpack(frame, Call)
+    data, mode = open_rows(call.rows, call.gram), call.mode
+    P, k = data.L.P, data.L.k
+    L = tile_shape(data.L.ones, data.L.p, call.chunk)
     memory = allocate(scratch_size(L))
     S = carve(memory, L)
-    bases, coefs = operand(frame, EXTRA), operand(frame, EXTRA + 1)
-    grams, crosses = as_doubles(data.batch.array[0]), as_doubles(result(frame, 1).array[0])
-    squares, nobs = as_doubles(result(frame, 2).array[0]), as_doubles(result(frame, 3).array[0])
     for unit in range(begin, end):
-        problem, part, band = unit // parts, unit % parts, 0
-        split, first = problem * (parts // chunks) + part // chunks, part % chunks * chunk
-        target = min(first, k - chunk)  # the last chunk overlaps its neighbour
-        rows = part_of(rows_of(data, problem), part // chunks, parts // chunks, target, True)
+        split, first = unit // call.chunks, unit % call.chunks * call.chunk
+        problem = split // call.splits
+        target = min(first, k - call.chunk)  # the last chunk overlaps its neighbour
+        rows = part_of(row_range(data, problem), split % call.splits, call.splits, target, True)
+        band = 0
         if mode != PLAIN:
-            basis = as_doubles(entry(bases, data.batch, problem)[0])
-            coef = as_doubles(entry(coefs, data.batch, problem)[0])
-            band = set_transform(L, S, basis, coef + target, (np.int64(mode >= WHITENED), k, 1))
+            F = as_doubles(entry(call.F, data.batch, problem)[0])
+            coef = as_doubles(entry(call.coef, data.batch, problem)[0])
+            band = set_transform(L, S, F, coef + target, mode >= PRECONDITIONED, Spacing(k, 1))
         present = accumulate(rows, L, S, mode, band)
+
         if first == 0:
-            nobs[split], gram = present, grams + split * P * P
+            as_doubles(call.nobs.array[0])[split] = present
+            gram = as_doubles(call.gram.array[0]) + split * P * P
             for i in range(P):
                 for j in range(i + 1):
                     value = 0.0 if mode == RESIDUALS else S.moments[i * L.width + j]
                     gram[i * P + j] = gram[j * P + i] = value
-        for j in range(first - target, chunk if mode < SCORES else 0):
-            squares[split * k + target + j] = S.squares[j]
-            for i in range(P):
-                crosses[(split * P + i) * k + target + j] = S.moments[(P + j) * L.width + i]
+        if mode < SCORES:
+            squares = as_doubles(call.squares.array[0]) + (split * k + target)
+            cross = as_doubles(call.cross.array[0]) + (split * P * k + target)
+            for j in range(first - target, call.chunk):
+                squares[j] = S.squares[j]
+                for i in range(P):
+                    cross[i * k + j] = S.moments[(P + j) * L.width + i]
     release(memory)
 
 
-def _sums(problem: Problem, sorted_rows: Any, mode: int, *states: Array | None) -> Moments:
-    P, k, batch = problem.P, problem.k, problem.batch
-    chunks = -(-k // max(256, 8 * P))
-    chunk = -(-k // chunks)
-    cycles = problem.n // problem.num_groups * cycles_per_row(P, k)
-    splits = min(
-        split_count(math.prod(batch) * chunks, cycles // chunks), max(1, problem.n // (4 * P)), 32
+def _sums(rows: Rows, mode: int, F: Array | None, coef: Array | None) -> Moments:
+    P, k, batch = rows.P, rows.k, rows.batch_with(F, coef)
+    chunks = -(-k // max(LEAST_TARGETS_PER_CHUNK, 8 * P))
+    cycles = rows.n // rows.num_groups * cycles_per_row(P, k)
+    wanted = split_count(math.prod(batch) * chunks, cycles // chunks)
+    splits = min(wanted, max(1, rows.n // (4 * P)), MOST_SPLITS)
+    call = Call(
+        rows=row_arguments(rows),
+        F=F,
+        coef=coef,
+        mode=mode,
+        splits=splits,
+        chunks=chunks,
+        chunk=-(-k // chunks),
+        gram=Result((splits, P, P)),
+        cross=Result((splits, P, k)),
+        squares=Result((splits, k)),
+        nobs=Result((splits,)),
     )
-    parts = launch_on(
-        problem,
-        add_moments,
-        [((splits, *tail), np.float64) for tail in ((P, P), (P, k), (k,), ())],
-        *states,
-        sorted_rows=sorted_rows,
-        flags=[mode, chunk, chunks],
-        cycles=cycles,
-        parts=splits * chunks,
-    )
-    # XLA adds whole arrays much faster than it sums over an axis that is not the last.
-    return Moments(*(functools.reduce(jnp.add, jnp.unstack(a, axis=len(batch))) for a in parts))
+    done = launch(add_moments, call, batch, cycles=cycles, parts=splits * chunks)
+
+    def total(parts: Array) -> Array:
+        # XLA adds whole arrays much faster than it sums over an axis that is not the last.
+        return functools.reduce(jnp.add, jnp.unstack(parts, axis=len(batch)))
+
+    return Moments(total(done.gram), total(done.cross), total(done.squares), total(done.nobs))
 
 
-def moments(problem: Problem, sorted_rows: Any, coef: Array | None, basis: Array | None) -> Moments:
-    mode = PLAIN if coef is None else RESIDUALS if basis is None else WHITENED
-    return _sums(problem, sorted_rows, mode, basis, coef)
+@passes.moments.kernel("cpu", understands=(*ANY_ROWS, "independent_targets"))
+def moments(rows: Rows, coef: Array | None, F: Array | None) -> Moments:
+    if coef is None:
+        return _sums(rows, PLAIN, None, None)
+    return _sums(rows, RESIDUALS if F is None else PRECONDITIONED, F, coef)
 
 
-def score_moments(
-    problem: Problem, sorted_rows: Any, basis: Array, coef: Array, power: int
-) -> Array:
-    return _sums(problem, sorted_rows, SCORES + power, basis, coef).gram
+@passes.sandwich_meat.kernel("cpu", understands=ANY_ROWS)
+def sandwich_meat(rows: Rows, F: Array, coef: Array, *, power: int) -> Array:
+    return _sums(rows, SCORES + power, F, coef).gram

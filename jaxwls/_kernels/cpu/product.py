@@ -1,22 +1,20 @@
 """The matrix product that every kernel here is built on."""
 
-from typing import Any
-
 from numba import types
 from numba.core import cgutils
 
 from .compiler import routine
-from .simd import FUSED, INT, LANES, VECTOR, Pointer, instruction, spread
+from .simd import FUSED, INT, LANES, VECTOR, Builder, Pointer, Value, emit_splat, instruction
 
 WIDTH = 3  # registers across a block: LANES x 3 sums and their operands just fit the register file
 HEIGHTS = (1, LANES // 2, LANES)
 DENSE = 1 << 40  # a band that limits nothing
 
 
-def _emit_block(b: Any, height: int, width: int, args: Any) -> None:
+def _emit_block(b: Builder, height: int, width: int, args: tuple[Value, ...]) -> None:
     C, c_row, A, a_row, a_step, B, b_row, depth, add = args
 
-    def register(base: Any, row: Any, stride: Any, column: int) -> Any:
+    def register(base: Value, row: Value, stride: Value, column: int) -> Value:
         at = b.gep(base, [b.add(b.mul(row, stride), INT(column * LANES))])
         return b.bitcast(at, VECTOR.as_pointer())
 
@@ -27,15 +25,15 @@ def _emit_block(b: Any, height: int, width: int, args: Any) -> None:
         {cell: cgutils.alloca_once_value(b, VECTOR(None)) for cell in cells} for _ in range(copies)
     ]
 
-    def step(t: Any, into: dict[tuple[int, int], Any]) -> None:
+    def step(t: Value, into: dict[tuple[int, int], Value]) -> None:
         right = [b.load(register(B, t, b_row, j), align=8) for j in range(width)]
         for i in range(height):
-            left = spread(b, b.load(b.gep(A, [b.add(b.mul(INT(i), a_row), b.mul(t, a_step))])))
+            left = emit_splat(b, b.load(b.gep(A, [b.add(b.mul(INT(i), a_row), b.mul(t, a_step))])))
             for j in range(width):
                 term = b.fmul(left, right[j], flags=FUSED)
                 b.store(b.fadd(b.load(into[i, j]), term, flags=FUSED), into[i, j])
 
-    def loop(begin: Any, end: Any, sets: list[dict[tuple[int, int], Any]]) -> None:
+    def loop(begin: Value, end: Value, sets: list[dict[tuple[int, int], Value]]) -> None:
         with cgutils.for_range_slice(b, begin, end, INT(len(sets))) as (t, _):
             for offset, into in enumerate(sets):
                 step(b.add(t, INT(offset)), into)
@@ -58,7 +56,7 @@ def _emit_block(b: Any, height: int, width: int, args: Any) -> None:
 
 
 @instruction(types.void)
-def _block(b: Any, rows: Any, registers: Any, *args: Any) -> None:
+def _block(b: Builder, rows: Value, registers: Value, *args: Value) -> None:
     """The smallest block that covers `rows`, `registers` wide, summed in registers."""
     shape = INT(0)
     for height in HEIGHTS[:-1]:

@@ -2,16 +2,18 @@
 
 `Lanes` is a register of `LANES` float64 values, with the arithmetic and comparison operators.
 An `Array` is the pair (address, XLA dtype code); reading widens to float64 and writing rounds.
+Adding 0 to an int32 that was loaded widens it to the int64 that all other code uses.
 """
 
 import functools
 import operator
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
 from numba.core.registry import cpu_target
 from numba.extending import (
     intrinsic,
@@ -22,12 +24,16 @@ from numba.extending import (
     type_callable,
 )
 
-Lanes = Any
-Pointer = Annotated[Any, "to doubles"]
+# Numba's own types for values in a kernel, which Python's type checkers cannot follow.
+Lanes = Annotated[Any, "a register of float64"]
+Pointer = Annotated[Any, "to doubles, words or registers"]
 Array = tuple[int, int]
+# What emits LLVM code works with these.
+Builder: TypeAlias = ir.IRBuilder
+Value: TypeAlias = ir.Value
 
 LANES = 8 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 4
-F16, F32, F64, BF16 = 10, 11, 12, 16
+F16, F32, F64, BF16 = 10, 11, 12, 16  # XLA's codes
 
 DOUBLE, INT, INT32 = ir.DoubleType(), ir.IntType(64), ir.IntType(32)
 VECTOR = ir.VectorType(DOUBLE, LANES)
@@ -47,7 +53,7 @@ class Register(types.Type):
 
 @register_model(Register)
 class RegisterModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, register: Register) -> None:
+    def __init__(self, manager: object, register: Register) -> None:
         super().__init__(manager, register, register.llvm)
 
 
@@ -55,17 +61,17 @@ lanes, mask = Register(DOUBLE), Register(ir.IntType(1))
 doubles, vectors = types.CPointer(types.float64), types.CPointer(lanes)
 
 
-def instruction(result: Any) -> Callable[[Callable[..., Any]], Any]:
+def instruction(result: types.Type) -> Callable[[Callable], Callable]:
     """Make `emit(builder, *LLVM values)` callable from Numba code, returning type `result`."""
 
-    def define(emit: Callable[..., Any]) -> Any:
-        def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def define(emit: Callable) -> Callable:
+        def lower(context: BaseContext, builder: Builder, signature: object, args: tuple) -> Value:
             # These loops are vectorised by hand. LLVM's unrolling would only slow the compile.
             builder.function.attributes.add("optsize")
             value = emit(builder, *cgutils.unpack_tuple(builder, args[0]))
             return context.get_dummy_value() if value is None else value
 
-        def typed(context: Any, *args: Any) -> Any:
+        def typed(context: object, *args: types.Type) -> tuple:
             return result(types.StarArgTuple.from_types([types.unliteral(a) for a in args])), lower
 
         return intrinsic(typed)
@@ -73,12 +79,12 @@ def instruction(result: Any) -> Callable[[Callable[..., Any]], Any]:
     return define
 
 
-def call(b: Any, name: str, result: ir.Type, *args: Any) -> Any:
+def call(b: Builder, name: str, result: ir.Type, *args: Value) -> Value:
     signature = ir.FunctionType(result, [a.type for a in args])
     return b.call(cgutils.get_or_insert_function(b.module, signature, name), args)
 
 
-def spread(b: Any, value: Any) -> Any:
+def emit_splat(b: Builder, value: Value) -> Value:
     """A scalar in every lane; a vector as it is."""
     if isinstance(value.type, ir.VectorType):
         return value
@@ -87,18 +93,18 @@ def spread(b: Any, value: Any) -> Any:
     return b.shuffle_vector(first, empty, ir.VectorType(INT32, LANES)([0] * LANES))
 
 
-def _overload(op: Any, accepts: Callable[..., Any], emit: Callable[..., Any], *kinds: Any) -> None:
+def _overload(op: Callable, accepts: Callable, emit: Callable, *kinds: tuple) -> None:
     type_callable(op)(lambda context: accepts)
     for left, right in kinds:
         lower_builtin(op, left, right)(lambda context, b, signature, args: emit(b, *args))
 
 
-def _elementwise(op: Any, result: Register, emit: Callable[..., Any]) -> None:
+def _elementwise(op: Callable, result: Register, emit: Callable) -> None:
     pairs = [(lanes, lanes), (lanes, types.float64), (types.float64, lanes)]
     _overload(
         op,
         lambda x, y: result if (x, y) in pairs else None,
-        lambda b, x, y: emit(b, spread(b, x), spread(b, y)),
+        lambda b, x, y: emit(b, emit_splat(b, x), emit_splat(b, y)),
         *pairs,
     )
 
@@ -128,35 +134,37 @@ _overload(
 )
 
 
-def _unary(name: str) -> Any:
+def _unary(name: str) -> Callable:
     return instruction(lanes)(lambda b, x: call(b, f"llvm.{name}.v{LANES}f64", VECTOR, x))
 
 
-def _pointer_to(element: Any, llvm: ir.Type) -> Any:
-    def convert(b: Any, x: Any) -> Any:
+def _pointer_to(element: types.Type, llvm: ir.Type) -> Callable:
+    def convert(b: Builder, x: Value) -> Value:
         return (b.inttoptr if x.type == INT else b.bitcast)(x, llvm.as_pointer())
 
     return instruction(types.CPointer(element))(convert)
 
 
-def _fold(b: Any, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
+def _fold(b: Builder, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
     for level in range(LANES.bit_length() - 1):
         partner = ir.VectorType(INT32, LANES)([i ^ (LANES >> level + 1) for i in range(LANES)])
         x = combine(x, b.shuffle_vector(x, x, partner))
     return b.extract_element(x, INT32(0))
 
 
-def _larger(b: Any, x: Any, y: Any) -> Any:
+def _larger(b: Builder, x: Value, y: Value) -> Value:
     return b.select(b.fcmp_ordered(">", x, y), x, y)
 
 
-def _bits(b: Any, flags: Any) -> Any:
+def _bits(b: Builder, flags: Value) -> Value:
     return b.zext(b.bitcast(flags, ir.IntType(LANES)), INT)
 
 
 sqrt, absolute = _unary("sqrt"), _unary("fabs")
-splat = instruction(lanes)(spread)
-where = instruction(lanes)(lambda b, flags, x, y: b.select(flags, spread(b, x), spread(b, y)))
+splat = instruction(lanes)(emit_splat)
+where = instruction(lanes)(
+    lambda b, flags, x, y: b.select(flags, emit_splat(b, x), emit_splat(b, y))
+)
 maximum = instruction(lanes)(_larger)
 total = instruction(types.float64)(lambda b, x: _fold(b, x, b.fadd))
 largest = instruction(types.float64)(lambda b, x: _fold(b, x, lambda u, v: _larger(b, u, v)))
@@ -170,31 +178,36 @@ as_words, as_ints = _pointer_to(types.int64, INT), _pointer_to(types.int32, INT3
 as_bytes = _pointer_to(types.int8, ir.IntType(8))
 
 
+@instruction(types.int64)
+def word(b: Builder, address: Value, offset: Value) -> Value:
+    return b.load(b.inttoptr(b.add(address, offset), INT.as_pointer()))
+
+
 @instruction(lanes)
-def mantissa(b: Any, x: Any) -> Any:
+def mantissa(b: Builder, x: Value) -> Value:
     """x / 2^exponent(x), in [1, 2), for positive normal x."""
-    fraction = b.and_(b.bitcast(x, _INDICES.type), spread(b, INT(2**52 - 1)))
-    return b.bitcast(b.or_(fraction, spread(b, INT(1023 << 52))), VECTOR)
+    fraction = b.and_(b.bitcast(x, _INDICES.type), emit_splat(b, INT(2**52 - 1)))
+    return b.bitcast(b.or_(fraction, emit_splat(b, INT(1023 << 52))), VECTOR)
 
 
 @instruction(lanes)
-def exponent(b: Any, x: Any) -> Any:
-    biased = b.lshr(b.bitcast(x, _INDICES.type), spread(b, INT(52)))
-    return b.sitofp(b.sub(biased, spread(b, INT(1023))), VECTOR)
+def exponent(b: Builder, x: Value) -> Value:
+    biased = b.lshr(b.bitcast(x, _INDICES.type), emit_splat(b, INT(52)))
+    return b.sitofp(b.sub(biased, emit_splat(b, INT(1023))), VECTOR)
 
 
 @instruction(lanes)
-def load(b: Any, pointer: Any) -> Any:
+def load(b: Builder, pointer: Value) -> Value:
     return b.load(b.bitcast(pointer, VECTOR.as_pointer()), align=8)
 
 
 @instruction(types.void)
-def store(b: Any, pointer: Any, value: Any) -> None:
-    b.store(spread(b, value), b.bitcast(pointer, VECTOR.as_pointer()), align=8)
+def store(b: Builder, pointer: Value, value: Value) -> None:
+    b.store(emit_splat(b, value), b.bitcast(pointer, VECTOR.as_pointer()), align=8)
 
 
 @instruction(types.void)
-def transpose(b: Any, block: Any) -> None:
+def transpose(b: Builder, block: Value) -> None:
     """Transpose the square of `LANES` registers at `block`."""
     places = [b.gep(block, [INT(i)]) for i in range(LANES)]
     rows, half = [b.load(place) for place in places], LANES // 2
@@ -209,8 +222,8 @@ def transpose(b: Any, block: Any) -> None:
 
 
 @instruction(types.void)
-def store_sequence(b: Any, pointer: Any, start: Any) -> None:
-    values = b.add(spread(b, start), _INDICES)
+def store_sequence(b: Builder, pointer: Value, start: Value) -> None:
+    values = b.add(emit_splat(b, start), _INDICES)
     b.store(values, b.bitcast(pointer, values.type.as_pointer()), align=8)
 
 
@@ -218,7 +231,9 @@ _STORED = {F32: ("f32", ir.FloatType()), F64: ("f64", DOUBLE), F16: ("i16", ir.I
 _STORED[BF16] = _STORED[F16]
 
 
-def _by_dtype(b: Any, array: Any, index: Any, codes: Any, emit: Callable[..., Any]) -> None:
+def _by_dtype(
+    b: Builder, array: Value, index: Value, codes: Iterable[int], emit: Callable[..., Value]
+) -> None:
     """Branch on the dtype at run time, so that one compiled kernel serves them all."""
     address, dtype = cgutils.unpack_tuple(b, array)
     code, *others = codes
@@ -235,11 +250,11 @@ def _by_dtype(b: Any, array: Any, index: Any, codes: Any, emit: Callable[..., An
             _by_dtype(b, array, index, others, emit)
 
 
-def _widen(b: Any, value: Any, code: int) -> Any:
+def _widen(b: Builder, value: Value, code: int) -> Value:
     def like(element: ir.Type) -> ir.Type:
         return ir.VectorType(element, LANES) if isinstance(value.type, ir.VectorType) else element
 
-    def constant(number: float, element: ir.Type = INT32) -> Any:
+    def constant(number: float, element: ir.Type = INT32) -> Value:
         return ir.Constant(like(element), number)
 
     single = like(ir.FloatType())
@@ -260,19 +275,19 @@ def _widen(b: Any, value: Any, code: int) -> Any:
     return b.fpext(value, like(DOUBLE))
 
 
-def _leading(b: Any, count: Any) -> Any:
-    return b.icmp_signed("<", _INDICES, spread(b, count))
+def _leading(b: Builder, count: Value) -> Value:
+    return b.icmp_signed("<", _INDICES, emit_splat(b, count))
 
 
 leading = instruction(mask)(_leading)
 
 
 @instruction(lanes)
-def read(b: Any, array: Any, index: Any, count: Any) -> Any:
+def read(b: Builder, array: Value, index: Value, count: Value) -> Value:
     """Up to `count` elements from `index` on, then zeros. Memory past them is not touched."""
     result, wanted = cgutils.alloca_once(b, VECTOR), _leading(b, count)
 
-    def emit(code: int, pointer: Any) -> None:
+    def emit(code: int, pointer: Value) -> None:
         name, element = _STORED[code]
         kind = ir.VectorType(element, LANES)
         name = f"llvm.masked.load.v{LANES}{name}.p0"
@@ -283,18 +298,18 @@ def read(b: Any, array: Any, index: Any, count: Any) -> Any:
 
 
 @instruction(types.float64)
-def read_one(b: Any, array: Any, index: Any) -> Any:
+def read_one(b: Builder, array: Value, index: Value) -> Value:
     result = cgutils.alloca_once(b, DOUBLE)
     _by_dtype(b, array, index, _STORED, lambda c, at: b.store(_widen(b, b.load(at), c), result))
     return b.load(result)
 
 
 @instruction(types.void)
-def write(b: Any, array: Any, index: Any, count: Any, value: Any) -> None:
+def write(b: Builder, array: Value, index: Value, count: Value, value: Value) -> None:
     """Store up to `count` lanes in a float32 or float64 array."""
     wanted = _leading(b, count)
 
-    def emit(code: int, pointer: Any) -> None:
+    def emit(code: int, pointer: Value) -> None:
         name, element = _STORED[code]
         rounded = b.fptrunc(value, ir.VectorType(element, LANES))
         name = f"llvm.masked.store.v{LANES}{name}.p0"
@@ -303,7 +318,7 @@ def write(b: Any, array: Any, index: Any, count: Any, value: Any) -> None:
     _by_dtype(b, array, index, (F32, F64), emit)
 
 
-def _address(b: Any, array: Any, index: Any) -> Any:
+def _address(b: Builder, array: Value, index: Value) -> Value:
     address, dtype = cgutils.unpack_tuple(b, array)
     size = INT(2)
     for code, width in ((F32, 4), (F64, 8)):
@@ -312,30 +327,30 @@ def _address(b: Any, array: Any, index: Any) -> Any:
 
 
 @instruction(types.UniTuple(types.int64, 2))
-def as_array(b: Any, pointer: Any) -> Any:
+def as_array(b: Builder, pointer: Value) -> Value:
     return cgutils.pack_array(b, [b.ptrtoint(pointer, INT), INT(F64)])
 
 
 @instruction(types.UniTuple(types.int64, 2))
-def skip(b: Any, array: Any, index: Any) -> Any:
+def skip(b: Builder, array: Value, index: Value) -> Value:
     """The array that starts at `index`."""
     return b.insert_value(array, _address(b, array, index), 0)
 
 
 @instruction(types.void)
-def prefetch(b: Any, array: Any, index: Any) -> None:
+def prefetch(b: Builder, array: Value, index: Value) -> None:
     pointer = b.inttoptr(_address(b, array, index), cgutils.voidptr_t)
     call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(2), INT32(1))
 
 
 @instruction(types.int64)
-def padded(b: Any, count: Any) -> Any:
+def padded(b: Builder, count: Value) -> Value:
     """`count` rounded up to whole registers."""
     return b.and_(b.add(count, INT(LANES - 1)), INT(-LANES))
 
 
 @instruction(doubles)
-def allocate(b: Any, count: Any) -> Any:
+def allocate(b: Builder, count: Value) -> Value:
     """Scratch for `count` doubles on a cache line boundary, with the block's address before it."""
     block = call(b, "malloc", cgutils.voidptr_t, b.add(b.mul(count, INT(8)), INT(192)))
     start = b.and_(b.add(b.ptrtoint(block, INT), INT(64)), INT(-64))
@@ -344,6 +359,6 @@ def allocate(b: Any, count: Any) -> Any:
 
 
 @instruction(types.void)
-def release(b: Any, scratch: Any) -> None:
+def release(b: Builder, scratch: Value) -> None:
     header = b.gep(b.bitcast(scratch, cgutils.voidptr_t.as_pointer()), [INT(-1)])
     call(b, "free", ir.VoidType(), b.load(header))

@@ -1,6 +1,6 @@
 """Copy a tile of a problem's rows into cache, as weighted float64."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .compiler import routine
 from .simd import (
@@ -32,21 +32,23 @@ from .simd import (
 )
 
 TILE_DOUBLES = 3072  # half of a first-level cache
+MOST_TILE_DOUBLES = 1 << 17  # a second-level cache
+MOST_HEIGHT = 128  # longer sums would round worse than `tolerances.py` allows for
 
 
-class Layout(NamedTuple):
+class TileShape(NamedTuple):
     """A row of a tile holds [1, x, y]; the 1 only if `ones`."""
 
     ones: int
     p: int
     k: int
-    columns: int  # ones + p
-    width: int  # columns, padded: the row stride of the moments
+    P: int  # ones + p
+    width: int  # P, padded: the row stride of the moments
     stride: int  # of the tile
     height: int  # rows per tile
 
 
-class Rows(NamedTuple):
+class RowRange(NamedTuple):
     X: Array
     y: Array
     y_stride: int  # between rows
@@ -63,42 +65,44 @@ class Scratch(NamedTuple):
     vectors: Pointer  # three values per row of a tile
     tile: Pointer
     spare: Pointer  # a second tile
-    transform: Pointer  # [basis | −coef], with the tile's stride
+    transform: Pointer  # [F | −coef], with the tile's stride
     moments: Pointer  # [X y]'W X, on and below the diagonal
     squares: Pointer  # the diagonal of y'Wy
     end: Pointer
 
 
 @jitable
-def layout(ones: int, p: int, k: int) -> Layout:
-    # Rows are stored a register at a time, so the last store of X or y needs room to overrun.
+def tile_shape(ones: int, p: int, k: int) -> TileShape:
+    # RowRange are stored a register at a time, so the last store of X or y needs room to overrun.
     stride = padded(max(ones + padded(p), ones + p + (padded(k) if k > 1 else 1)))
     if stride % 64 == 0:
         stride += LANES  # or the rows of a tile would compete for a few cache sets
-    height = min(128, max(TILE_DOUBLES // stride // LANES * LANES, 32, padded(p // 2)))
-    height = min(height, max(LANES, (1 << 17) // stride // LANES * LANES))
-    return Layout(ones, p, k, ones + p, padded(ones + p), stride, height)
+    # Each tile reads and writes all p² moments, so a wide one needs rows enough to pay for that.
+    fitting, paying = TILE_DOUBLES // stride // LANES * LANES, max(32, padded(p // 2))
+    most = max(LANES, MOST_TILE_DOUBLES // stride // LANES * LANES)
+    height = min(max(fitting, paying), MOST_HEIGHT, most)
+    return TileShape(ones, p, k, ones + p, padded(ones + p), stride, height)
 
 
 @jitable
-def scratch_size(L: Layout) -> int:
-    return 3 * L.height + (2 * L.height + 3 + L.columns + L.width) * L.stride + (LANES + 3) * LANES
+def scratch_size(L: TileShape) -> int:
+    return 3 * L.height + (2 * L.height + 3 + L.P + L.width) * L.stride + (LANES + 3) * LANES
 
 
 @jitable
-def carve(memory: Pointer, L: Layout) -> Scratch:
+def carve(memory: Pointer, L: TileShape) -> Scratch:
     tile = memory + 3 * L.height
     spare = tile + ((L.height + 1) * L.stride + LANES)
     transform = spare + ((L.height + 1) * L.stride + LANES * LANES)
-    moments = transform + L.columns * L.stride
+    moments = transform + L.P * L.stride
     squares = moments + L.width * L.stride
     return Scratch(memory, tile, spare, transform, moments, squares, squares + (L.stride + LANES))
 
 
 @inlined
-def _copy(source: Array, step: int, count: int, ids: Any, roots: Pointer, T: tuple) -> None:
+def _copy(source: Array, step: int, count: int, ids: Pointer, roots: Pointer, to: tuple) -> None:
     """Scale up to a register of columns from each row. `step` is the source's row stride."""
-    target, stride, rows, ahead = T
+    target, stride, rows, ahead = to
     for i in range(rows):
         index, root = ids[i] * step, splat(roots[i])
         prefetch(source, index + ahead)
@@ -106,7 +110,7 @@ def _copy(source: Array, step: int, count: int, ids: Any, roots: Pointer, T: tup
 
 
 @inlined
-def column(source: Array, step: int, rows: Rows, at: int, count: int, spare: Pointer) -> Lanes:
+def column(source: Array, step: int, rows: RowRange, at: int, count: int, spare: Pointer) -> Lanes:
     """One value from each of the next `count` rows, up to a register."""
     if rows.order == 0 and step == 1:
         prefetch(source, at + 256)
@@ -140,7 +144,7 @@ def _copy_transposed(
 
 
 @routine
-def fill(rows: Rows, at: int, count: int, L: Layout, S: Scratch) -> int:
+def fill(rows: RowRange, at: int, count: int, L: TileShape, S: Scratch) -> int:
     """Put √w·[1, x, y] for `count` rows in the tile, zeros where w = 0; count the others.
 
     A negative weight has a NaN root, which marks its problem like any other bad value.
@@ -157,26 +161,34 @@ def fill(rows: Rows, at: int, count: int, L: Layout, S: Scratch) -> int:
             y = column(rows.y, rows.y_stride, rows, at + i, count - i, targets + i)
             store(targets + i, where(w == 0.0, 0.0, y * root))
         store_sequence(ids + i, at + i)
-    for i in range(count if rows.order else 0):
-        ids[i] = as_ints(rows.order)[at + i]
-    ahead = 0 if rows.order else max(L.height * L.p, 1024)
+    if rows.order:
+        for i in range(count):
+            ids[i] = as_ints(rows.order)[at + i]
+
     if rows.X_columns:
         shape, place = (count, L.p), (L.ones, L.stride)
         _copy_transposed(skip(rows.X, at), rows.X_columns, rows.live, shape, S, place)
-    for j in range(0, 0 if rows.X_columns else L.p, LANES):
-        T, X = (S.tile + (L.ones + j), L.stride, count, ahead), skip(rows.X, j)
-        if X[1] == F32:  # a copy of the loop that knows its dtype
-            _copy((X[0], F32), L.p, L.p - j, ids, roots, T)
-        else:
-            _copy(X, L.p, L.p - j, ids, roots, T)
-    if rows.y_columns:
-        shape, place = (count, L.k), (L.columns, L.stride)
+    else:
+        ahead = 0 if rows.order else max(L.height * L.p, 1024)  # entries to prefetch by
+        for j in range(0, L.p, LANES):
+            to, X = (S.tile + (L.ones + j), L.stride, count, ahead), skip(rows.X, j)
+            if X[1] == F32:  # a copy of the loop that knows its dtype
+                _copy((X[0], F32), L.p, L.p - j, ids, roots, to)
+            else:
+                _copy(X, L.p, L.p - j, ids, roots, to)
+
+    if L.k == 1:
+        for i in range(count):
+            S.tile[i * L.stride + L.P] = targets[i]
+    elif rows.y_columns:
+        shape, place = (count, L.k), (L.P, L.stride)
         _copy_transposed(skip(rows.y, at), rows.y_columns, rows.live, shape, S, place)
-    for j in range(0, L.k if L.k > 1 and not rows.y_columns else 0, LANES):
-        T = (S.tile + (L.columns + j), L.stride, count, 0)
-        _copy(skip(rows.y, j), rows.y_stride, L.k - j, ids, roots, T)
-    for i in range(count if L.k == 1 else 0):
-        S.tile[i * L.stride + L.columns] = targets[i]
-    for i in range(count if L.ones else 0):
-        S.tile[i * L.stride] = roots[i]
+    else:
+        for j in range(0, L.k, LANES):
+            to = (S.tile + (L.P + j), L.stride, count, 0)
+            _copy(skip(rows.y, j), rows.y_stride, L.k - j, ids, roots, to)
+
+    if L.ones:
+        for i in range(count):
+            S.tile[i * L.stride] = roots[i]
     return present

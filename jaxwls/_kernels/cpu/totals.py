@@ -1,11 +1,15 @@
-"""Sums over the rows that do not depend on the fit; `_kernels/portable.py` states them in JAX."""
+"""Sums over the rows that do not depend on the fit."""
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from ..._problem import Problem, Totals
-from .operands import FLAGS, launch_on, open_data, rows_of
+from ..._core.rows import Rows
+from .. import passes
+from ..results import Totals
+from .calls import Output, Result, launch, unpack
+from .row_buffers import PLAIN_ROWS, RowArguments, open_rows, row_arguments, row_range
 from .simd import (
     LANES,
     Lanes,
@@ -26,18 +30,27 @@ from .simd import (
     total,
     where,
 )
-from .tiles import Rows, column
-from .xla import result, settings
+from .tiles import RowRange, column
+
+
+class Call(NamedTuple):
+    rows: RowArguments
+    nobs: Output
+    weight: Output
+    log_weight: Output
+    mean: Output
+    centred_squares: Output
+    levels: Output
 
 
 @inlined
-def _weights(rows: Rows, at: int, spare: Pointer) -> Lanes:
+def _weights(rows: RowRange, at: int, spare: Pointer) -> Lanes:
     w = column(rows.w, 1, rows, at, rows.end - at, spare) if rows.w[0] else splat(1.0)
     return where(leading(rows.end - at) & (w > 0.0), w, 0.0)
 
 
 @inlined
-def _level(rows: Rows, p: int, j: int) -> float:
+def _level(rows: RowRange, p: int, j: int) -> float:
     level, seen = 0.0, False
     for at in range(rows.begin, rows.end):
         row = as_ints(rows.order)[at] + 0 if rows.order else at
@@ -50,11 +63,11 @@ def _level(rows: Rows, p: int, j: int) -> float:
 
 
 def add_totals(frame: int, begin: int, end: int) -> None:
-    data, spare = open_data(frame, result(frame, 0)), allocate(LANES)
-    k, levels = data.L.k, settings(frame)[FLAGS]
+    call, spare = unpack(frame, Call), allocate(LANES)
+    data = open_rows(call.rows, call.nobs)
+    k, levels = data.L.k, call.levels.size
     for problem in range(begin, end):
-        rows = rows_of(data, problem)
-        out = as_doubles(data.batch.array[0]) + problem * data.batch.size
+        rows = row_range(data, problem)
         # One logarithm per problem: multiply the mantissas and add the exponents.
         nobs, weight, fraction, power = 0, splat(0.0), splat(1.0), splat(0.0)
         for at in range(rows.begin, rows.end, LANES):
@@ -63,8 +76,10 @@ def add_totals(frame: int, begin: int, end: int) -> None:
             w = where(w > 0.0, w, 1.0)
             fraction *= mantissa(w)
             fraction, power = mantissa(fraction), power + (exponent(w) + exponent(fraction))
-        out[0], out[1] = nobs, total(weight)
-        out[2] = np.log(product(fraction)) + np.log(2.0) * total(power)
+        as_doubles(call.nobs.array[0])[problem] = nobs
+        as_doubles(call.weight.array[0])[problem] = total(weight)
+        log_weight = np.log(product(fraction)) + np.log(2.0) * total(power)
+        as_doubles(call.log_weight.array[0])[problem] = log_weight
         for j in range(k):
             mean, squares = 0.0, 0.0
             for _ in range(2):  # about zero, then about the mean
@@ -74,24 +89,27 @@ def add_totals(frame: int, begin: int, end: int) -> None:
                     y = column(skip(rows.y, j), k, rows, at, rows.end - at, spare)
                     y = where(w > 0.0, y - mean, 0.0)
                     first, second = first + w * y, second + w * y * y
-                shift = total(first) / out[1] if nobs else 0.0
+                shift = total(first) / total(weight) if nobs else 0.0
                 mean, squares = mean + shift, total(second) - shift * total(first)
-            out[3 + j], out[3 + k + j] = mean, max(squares, 0.0)
+            as_doubles(call.mean.array[0])[problem * k + j] = mean
+            as_doubles(call.centred_squares.array[0])[problem * k + j] = max(squares, 0.0)
         for j in range(levels):
-            out[3 + 2 * k + j] = _level(rows, data.L.p, j)
+            as_doubles(call.levels.array[0])[problem * levels + j] = _level(rows, data.L.p, j)
     release(spare)
 
 
-def totals(problem: Problem, sorted_rows: tuple[Array, Array] | None) -> Totals:
-    k, columns = problem.k, 0 if problem.intercept else problem.P
-    (out,) = launch_on(
-        problem,
-        add_totals,
-        [((3 + 2 * k + columns,), np.float64)],
-        sorted_rows=sorted_rows,
-        flags=[columns],
-        cycles=200 + 2 * k * problem.n // problem.num_groups,
+@passes.totals.kernel("cpu", understands=(*PLAIN_ROWS, "groups"))
+def totals(rows: Rows, *, with_levels: bool) -> Totals:
+    one, each = Result(()), Result((rows.k,))
+    levels = Result((rows.X.shape[-1] if with_levels else 0,))
+    call = Call(row_arguments(rows), one, one, one, mean=each, centred_squares=each, levels=levels)
+    done = launch(add_totals, call, rows.batch, cycles=200 + 2 * rows.k * rows.n // rows.num_groups)
+    return Totals(
+        nobs=done.nobs,
+        weight=done.weight,
+        log_weight=done.log_weight,
+        mean=done.mean,
+        centred_squares=done.centred_squares,
+        centred_sum=jnp.zeros_like(done.mean),
+        levels=done.levels,
     )
-    sums = out[..., 0], out[..., 1], out[..., 2]
-    mean, spread, levels = jnp.split(out[..., 3:], [k, 2 * k], -1)
-    return Totals(*sums, mean, spread, jnp.zeros_like(mean), levels)

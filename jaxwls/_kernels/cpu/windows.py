@@ -1,22 +1,30 @@
-"""A fast pass for every window of a series; `_statistics/windows.py` is the general way.
+"""Solve every window of a series; `_estimators/window_blocks.py` is the general way.
 
 Time is cut into stretches as long as the window, one to a lane. A window is a suffix of one stretch
 and a prefix of the next. Each is a triangular factor that takes in one row at a time, by unpivoted
-Householder steps. What is too ill-conditioned for that is left UNSETTLED.
+Householder steps. What is too ill-conditioned for that is left to the pivoted QR.
 """
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from ..._problem import OK, RANK_DEFICIENT, UNSETTLED, Problem, Solution, Totals
-from ..limits import SMALLEST_MOMENT, limits
+from ..._core.rows import Rows
+from ..._core.solution import Solution
+from ..._core.verdicts import FULL_RANK, NEEDS_QR, RANK_DEFICIENT
+from .. import passes
+from ..results import Totals
+from ..tolerances import SMALLEST_MOMENT, Tolerances
+from .buffers import Buffer, entry
 from .bundles import dot, inflations
-from .operands import EXTRA, FLAGS, launch_on, open_data, rows_of
+from .calls import Input, Output, Result, launch, unpack
+from .handler import schedule
+from .row_buffers import PLAIN_ROWS, RowArguments, open_rows, row_arguments, row_range
 from .simd import (
     LANES,
+    Array,
     Lanes,
     Pointer,
     absolute,
@@ -24,6 +32,7 @@ from .simd import (
     as_bytes,
     as_doubles,
     as_vectors,
+    bits,
     jitable,
     lane,
     maximum,
@@ -33,16 +42,48 @@ from .simd import (
     sqrt,
     where,
 )
-from .tiles import Layout
-from .xla import PARTS, entry, operand, result, settings
+from .solutions import SolutionOutputs, solution_outputs
+from .tiles import RowRange, TileShape
 
 CHUNK = 128  # suffixes that are kept at a time; the others are rebuilt from checkpoints
+
+
+MOST_COLUMNS, MOST_TARGETS = 32, 16  # beyond these, a chunk of suffixes outgrows the cache
+
+
+class Call(NamedTuple):
+    rows: RowArguments
+    log_weights: Input
+    ridge: Input
+    log_decay: Input
+    stretch: int
+    inflation_for_qr: float
+    out: SolutionOutputs
+    root_weight: Output  # ±√Σw
+    scaled_mean: Output  # the mean of y, times that
+    centred_squares: Output
+    log_weight: Output
+    levels: Output
+
+
+class Series(NamedTuple):
+    rows: RowRange
+    log_weights: Array
+    stretch: int
+
+
+class LanePlaces(NamedTuple):
+    """The windows that the lanes hold."""
+
+    first: int
+    stretch: int  # from one to the next
+    used: int
 
 
 class State(NamedTuple):
     """Offsets into a state, after the P × (P + k) factor of √W·[X y] and its k leftover squares."""
 
-    mean: int  # the same for √W·[1 y], which gives the mean and the spread
+    mean: int  # the same for √W·[1 y], which gives the mean and the centred squares
     counts: int  # nobs, Σ log w
     extremes: int  # the largest x and −x of each column
     size: int
@@ -68,21 +109,22 @@ def _absorb(T: Pointer, P: int, k: int, B: Pointer, rows: int) -> None:
 
 
 @jitable
-def _copy(to: Pointer, source: Pointer, L: Layout, S: State, log_fade: float) -> None:
-    """The state of the same rows, with their weights times exp(`log_fade`)."""
-    root = np.exp(log_fade / 2) if log_fade else 1.0
+def _copy(to: Pointer, source: Pointer, L: TileShape, S: State, log_factor: float) -> None:
+    """The state of the same rows, with their weights times exp(`log_factor`)."""
+    root = np.exp(log_factor / 2) if log_factor else 1.0
     for i in range(S.size):
         to[i] = source[i] * root if i < S.counts else source[i]
-    for c in range(L.k if log_fade else 0):
-        to[S.mean - 1 - c] *= root
-        to[S.counts - 1 - c] *= root
-    to[S.counts + 1] += to[S.counts] * log_fade
+    if log_factor:  # the leftover squares take the factor, not its root
+        for c in range(L.k):
+            to[S.mean - 1 - c] *= root
+            to[S.counts - 1 - c] *= root
+    to[S.counts + 1] += to[S.counts] * log_factor
 
 
 @jitable
-def _merge(T: Pointer, B: Pointer, L: Layout, S: State, rows: int) -> None:
+def _merge(T: Pointer, B: Pointer, L: TileShape, S: State, rows: int) -> None:
     """Add the state B, whose factor has only `rows` rows, to T. B is used up."""
-    _absorb(T, L.columns, L.k, B, rows)
+    _absorb(T, L.P, L.k, B, rows)
     _absorb(T + S.mean, 1, L.k, B + S.mean, 1)
     for c in range(L.k):
         T[S.mean - 1 - c] += B[S.mean - 1 - c]
@@ -99,11 +141,11 @@ def _clear(T: Pointer, S: State) -> None:
 
 @jitable
 def _add_row(
-    T: Pointer, B: Pointer, L: Layout, S: State, series: tuple, time: int, log_fade: float
+    T: Pointer, B: Pointer, L: TileShape, S: State, series: Series, time: int, log_factor: float
 ) -> None:
     """Add the row at `time` in the first lane, and those a stretch apart in the others."""
     rows, logs, stretch = series
-    P, q = L.columns, L.columns + L.k
+    P, q = L.P, L.P + L.k
     _clear(B, S)
     for b in range(LANES):
         at, own = time + b * stretch, as_doubles(B) + b
@@ -116,26 +158,25 @@ def _add_row(
             for j in range(L.p):
                 own[(L.ones + j) * LANES] = read_one(rows.X, at * L.p + j)
             for c in range(L.k):
-                own[(P + c) * LANES] = own[(S.mean + 1 + c) * LANES] = read_one(
-                    rows.y, at * L.k + c
-                )
+                y = read_one(rows.y, at * L.k + c)
+                own[(P + c) * LANES] = own[(S.mean + 1 + c) * LANES] = y
     present = B[S.counts] > 0.0
     for j in range((S.size - S.extremes) // 2):
         B[S.extremes + 2 * j] = where(present, B[j], -np.inf)
         B[S.extremes + 2 * j + 1] = where(present, 0.0 - B[j], -np.inf)
-    root = sqrt(where(present, B[S.size], 0.0)) * (np.exp(log_fade / 2) if log_fade else 1.0)
+    root = sqrt(where(present, B[S.size], 0.0)) * (np.exp(log_factor / 2) if log_factor else 1.0)
     for j in range(q):
         B[j] *= root
     for j in range(1 + L.k):
         B[S.mean + j] *= root
-    B[S.counts + 1] += B[S.counts] * log_fade
+    B[S.counts + 1] += B[S.counts] * log_factor
     _merge(T, B, L, S, 1)
 
 
 @jitable
-def _solve(T: Pointer, out: Pointer, ridge: Pointer, L: Layout, S: State, trust: float) -> Lanes:
-    """Put coef, the basis, rss and the diagonal of X'WX + Λ in `out`, and return the status."""
-    P, k, q = L.columns, L.k, L.columns + L.k
+def _solve(T: Pointer, out: Pointer, ridge: Pointer, L: TileShape, S: State, trust: float) -> Lanes:
+    """Put coef, F, rss and the diagonal of X'WX + Λ in `out`, and return the verdict."""
+    P, k, q = L.P, L.k, L.P + L.k
     F, rss = out + P * k, out + P * q
     diagonal, zero = rss + k, splat(0.0)
     doubts, dead = zero, zero
@@ -156,21 +197,29 @@ def _solve(T: Pointer, out: Pointer, ridge: Pointer, L: Layout, S: State, trust:
         doubts += rss[c] * 0.0
         rss[c] = maximum(rss[c], zero)
     trusted = (inflations(F, diagonal, P)[0] < trust) & (doubts == 0.0)
-    return where(trusted, where(dead > 0.0, float(RANK_DEFICIENT), float(OK)), float(UNSETTLED))
+    if bits(trusted) != (1 << LANES) - 1:
+        for i in range(P * q + k):
+            out[i] = where(trusted, out[i], 0.0)
+    return where(
+        trusted, where(dead > 0.0, float(RANK_DEFICIENT), float(FULL_RANK)), float(NEEDS_QR)
+    )
 
 
 @jitable
-def _spread(out: int, source: Pointer, size: int, first: int, stretch: int, count: int) -> None:
-    for b in range(count):
-        target = as_doubles(out) + (first + b * stretch) * size
+def _store(out: Buffer, source: Pointer, size: int, lanes: LanePlaces) -> None:
+    """Give each of the lanes' windows its `size` values."""
+    for b in range(lanes.used):
+        target = as_doubles(out.array[0]) + (lanes.first + b * lanes.stretch) * size
         for i in range(size):
             target[i] = as_doubles(source)[i * LANES + b]
 
 
-def solve_windows(frame: int, begin: int, end: int) -> None:
-    data, chosen = open_data(frame, result(frame, 0)), settings(frame)
-    L, n, parts, stretch, levels = data.L, data.n, chosen[PARTS], chosen[FLAGS], chosen[FLAGS + 1]
-    P, k, q = L.columns, L.k, L.columns + L.k
+def solve_stretches(frame: int, begin: int, end: int) -> None:
+    """A unit is `LANES` stretches of one series."""
+    call, parts = unpack(frame, Call), schedule(frame).parts
+    data, stretch = open_rows(call.rows, call.out.coef), call.stretch
+    L, n, P, k = data.L, data.n, data.L.P, data.L.k
+    q, levels = P + k, call.levels.size // n
     counts = P * q + 3 * k + 1
     S = State(P * q + k, counts, counts + 2, counts + 2 + 2 * levels)
     size, chunks = S.size + 1, (stretch + CHUNK - 1) // CHUNK
@@ -178,36 +227,30 @@ def solve_windows(frame: int, begin: int, end: int) -> None:
     prefix = as_vectors(memory)
     window, spare, out = prefix + size, prefix + 2 * size, prefix + 3 * size
     ridge, suffixes = out + (size + P), out + (size + 2 * P)
-    checkpoints, ridges = suffixes + CHUNK * size, operand(frame, EXTRA)
-    coefs, bases, sums = data.batch.array[0], result(frame, 1).array[0], result(frame, 2).array[0]
-    totals, statuses = result(frame, 3).array[0], as_bytes(result(frame, 4).array[0])
-    kept = as_bytes(result(frame, 5).array[0])
+    checkpoints = suffixes + CHUNK * size
+    has_suffixes = stretch < n  # an expanding window has only a prefix
     for unit in range(begin, end):
         problem, start = unit // parts, unit % parts * LANES * stretch
-        series = (
-            rows_of(data, problem),
-            entry(operand(frame, EXTRA + 1), data.batch, problem),
-            stretch,
-        )
-        numbers = entry(operand(frame, EXTRA + 2), data.batch, problem)
-        log_decay, trust = read_one(numbers, 0), read_one(numbers, 1)
+        log_weights = entry(call.log_weights, data.batch, problem)
+        series = Series(row_range(data, problem), log_weights, stretch)
+        log_decay = read_one(entry(call.log_decay, data.batch, problem), 0)
+        own_ridge = entry(call.ridge, data.batch, problem)
         for i in range(P):
-            ridge[i] = splat(
-                read_one(entry(ridges, data.batch, problem), i) if ridges.size else 0.0
-            )
-        # The state for place s of a stretch holds the rows after s in the stretch before.
+            ridge[i] = splat(read_one(own_ridge, i) if call.ridge.size else 0.0)
+
+        # The suffix for place s of a stretch holds the rows after s in the stretch before.
         _clear(prefix, S)
         _clear(window, S)
         for s in range(stretch - 1, -1, -1):
             if s % CHUNK == CHUNK - 1 or s == stretch - 1:
                 _copy(checkpoints + s // CHUNK * size, window, L, S, 0.0)
-            if s < CHUNK or stretch >= n:
+            if s < CHUNK or not has_suffixes:
                 break
-            _add_row(
-                window, spare, L, S, series, start - stretch + s, log_decay * (stretch - 1 - s)
-            )
+            age = stretch - 1 - s
+            _add_row(window, spare, L, S, series, start - stretch + s, log_decay * age)
+
         for s in range(min(stretch, n - start)):
-            if s % CHUNK == 0 and stretch < n:
+            if s % CHUNK == 0 and has_suffixes:
                 last = min(s + CHUNK, stretch) - 1
                 _copy(suffixes + (last - s) * size, checkpoints + s // CHUNK * size, L, S, 0.0)
                 for i in range(last, s, -1):
@@ -218,48 +261,80 @@ def solve_windows(frame: int, begin: int, end: int) -> None:
                 _copy(prefix, prefix, L, S, log_decay)
             _add_row(prefix, spare, L, S, series, start + s, 0.0)
             _copy(window, prefix, L, S, 0.0)
-            if stretch < n:
+            if has_suffixes:
                 _copy(spare, suffixes + s % CHUNK * size, L, S, log_decay * (s + 1))
                 _merge(window, spare, L, S, P)
-            if ridges.size:
+            if call.ridge.size:
                 _clear(spare, S)
                 for i in range(P):
                     spare[i * q + i] = sqrt(ridge[i])
                 _absorb(window, P, k, spare, P)
-            status = _solve(window, out, ridge, L, S, trust)
-            first, count = problem * n + start + s, min(LANES, (n - start - s - 1) // stretch + 1)
-            _spread(coefs, out, P * k, first, stretch, count)
-            _spread(bases, out + P * k, P * P, first, stretch, count)
-            _spread(sums, out + P * q, k, first, stretch, count)
+            verdict = _solve(window, out, ridge, L, S, call.inflation_for_qr)
+
             for j in range(levels):
                 high, low = window[S.extremes + 2 * j], 0.0 - window[S.extremes + 2 * j + 1]
                 window[S.extremes + j] = where(high == low, high, np.inf)
-            _spread(totals, window + S.mean, S.extremes + levels - S.mean, first, stretch, count)
+            count = min(LANES, (n - start - s - 1) // stretch + 1)
+            lanes = LanePlaces(problem * n + start + s, stretch, count)
+            _store(call.out.coef, out, P * k, lanes)
+            _store(call.out.inverse_factor, out + P * k, P * P, lanes)
+            _store(call.out.rss, out + P * q, k, lanes)
+            _store(call.out.nobs, window + S.counts, np.int64(1), lanes)
+            _store(call.log_weight, window + (S.counts + 1), np.int64(1), lanes)
+            _store(call.root_weight, window + S.mean, np.int64(1), lanes)
+            _store(call.scaled_mean, window + (S.mean + 1), k, lanes)
+            _store(call.centred_squares, window + (S.mean + 1 + k), k, lanes)
+            _store(call.levels, window + S.extremes, levels, lanes)
             for b in range(count):
-                statuses[first + b * stretch] = np.int8(lane(status, b))
+                at = lanes.first + b * stretch
+                as_bytes(call.out.verdict.array[0])[at] = np.int8(lane(verdict, b))
                 for i in range(P):
-                    kept[(first + b * stretch) * P + i] = lane(out[P * q + k + i], b) != 0
+                    is_in_rank = lane(out[P * q + k + i], b) != 0
+                    as_bytes(call.out.rank_mask.array[0])[at * P + i] = is_in_rank
     release(memory)
 
 
-def windows(problem: Problem, log_decay: Array, window: int) -> tuple[Solution, Totals]:
-    """Both have time as their last batch axis."""
-    n, P, k = problem.n, problem.P, problem.k
-    stretch, levels = min(window, n), 0 if problem.intercept else P
-    tails = (P, k), (P, P), (k,), (2 * k + 3 + levels,)
-    coef, basis, rss, sums, status, kept = launch_on(
-        problem,
-        solve_windows,
-        [*(((n, *tail), np.float64) for tail in tails), ((n,), np.int8), ((n, P), np.bool_)],
-        None if problem.ridge is None else problem.penalty(),
-        jnp.log(problem.weights()),
-        jnp.stack([log_decay, jnp.full_like(log_decay, limits(problem, True).trust)], -1),
-        batch=jnp.broadcast_shapes(problem.batch, log_decay.shape),
-        flags=[stretch, levels],
-        cycles=n * (100 + P * P * (P + k) // 2),
-        parts=-(-n // (LANES * stretch)),
+def _applies(rows: Rows, *_: object, **__: object) -> bool:
+    return rows.P <= MOST_COLUMNS and rows.k <= MOST_TARGETS
+
+
+@passes.solve_windows.kernel("cpu", understands=PLAIN_ROWS, applies=_applies)
+def solve_windows(
+    rows: Rows,
+    ridge: jax.Array | None,
+    log_decay: jax.Array,
+    *,
+    window: int,
+    tolerances: Tolerances,
+    with_levels: bool,
+) -> tuple[Solution, Totals]:
+    n, P, k, stretch = rows.n, rows.P, rows.k, min(window, rows.n)
+    call = Call(
+        rows=row_arguments(rows),
+        log_weights=jnp.log(rows.weights()),
+        ridge=ridge,
+        log_decay=log_decay,
+        stretch=stretch,
+        inflation_for_qr=tolerances.inflation_for_qr,
+        out=solution_outputs(P, k, True, n),
+        root_weight=Result((n, 1)),
+        scaled_mean=Result((n, k)),
+        centred_squares=Result((n, k)),
+        log_weight=Result((n,)),
+        levels=Result((n, P if with_levels else 0)),
     )
-    root, scaled_mean, spread, nobs, logs, values = jnp.split(sums, np.cumsum([1, k, k, 1, 1]), -1)
-    mean = jnp.where(root == 0, 0, scaled_mean / root)
-    totals = Totals(nobs[..., 0], root[..., 0] ** 2, logs[..., 0], mean, spread, 0 * mean, values)
-    return Solution(coef, status, basis, kept, rss, totals.nobs), totals
+    cycles, parts = n * (100 + P * P * (P + k) // 2), -(-n // (LANES * stretch))
+    done = launch(
+        solve_stretches, call, rows.batch_with(ridge, log_decay), cycles=cycles, parts=parts
+    )
+    mean = jnp.where(done.root_weight == 0, 0, done.scaled_mean / done.root_weight)
+    totals = Totals(
+        nobs=done.out.nobs,
+        weight=done.root_weight[..., 0] ** 2,
+        log_weight=done.log_weight,
+        mean=mean,
+        centred_squares=done.centred_squares,
+        centred_sum=jnp.zeros_like(mean),
+        levels=done.levels,
+    )
+    return Solution(**done.out._asdict()), totals

@@ -1,19 +1,19 @@
 """The launch of the backward pass over the rows."""
 
-import itertools
+import functools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from ..._float64 import in_float64
-from ..._problem import Problem, readable
+from ..._core.batches import broadcast_batch
+from ..._core.rows import Rows
+from ..._jax.float64 import in_float64
+from .. import passes
+from ..results import RowTangents, ScoreCotangents, Wanted
 from .launch import Launch
-from .operands import over_batch
+from .operands import over_batch, row_arrays
 from .protocol import Sizes
 
 # A row's terms are held in registers. Beyond these sizes, XLA's matrix products are the better way.
@@ -38,40 +38,34 @@ def _schedule(p: int) -> Schedule:
     return Schedule(rows=1024 // max(padded, 4), width=width, warps=4)
 
 
-def can_pull_back(problem: Problem, batch: tuple[int, ...], wanted: Sequence[bool]) -> bool:
-    """Not if a gradient is a sum over problems that share an array."""
-    arrays = jax.tree.leaves(list(itertools.compress((problem.X, problem.y, problem.w), wanted)))
-    fits = 0 < problem.X.shape[-1] <= MOST_COLUMNS and 0 < problem.k <= MOST_TARGETS
-    fits &= 0 < problem.n <= MOST_ROWS and 0 not in batch
-    return fits and problem.groups is None and all(a.shape[: len(batch)] == batch for a in arrays)
-
-
-def _launch(data: tuple, states: Sequence[Array], ones: bool, wanted: tuple[bool, ...]) -> tuple:
-    X, y, _ = data
-    (n, p), k = X.shape[-2:], y.shape[-1]
-    batch = np.broadcast_shapes(*(a.shape[: X.ndim - 2] for a in jax.tree.leaves((data, states))))
-    operands = over_batch(data, batch)
+def _launch(rows: Rows, states: ScoreCotangents, wanted: Wanted) -> RowTangents:
+    """A cotangent for each problem of the batch, whether or not it shares the array."""
+    p, batch = rows.X.shape[-1], rows.batch_with(*states)
+    operands, schedule = over_batch(row_arrays(rows), batch), _schedule(p)
     results = tuple(
         jax.ShapeDtypeStruct(batch + array.shape[len(batch) :] if on else (1,), array.dtype)
         for array, on in zip(operands.arrays, wanted, strict=True)
     )
-    rows, width, warps = _schedule(p)
-    constants = {"COLUMNS": p, "K": k, "ONES": int(ones), "SHARING": operands.sharing}
-    constants |= {"WANTED": wanted, "ROWS": rows, "WIDTH": width}
-    sizes = Sizes(math.prod(batch), n)
-    programs = -(-sizes.problems * n // rows)
-    launch = Launch("backward", programs, warps, tuple(constants.items()), results)
-    states = [jnp.broadcast_to(a, batch + a.shape[-2:]) for a in states]
+    constants = {"COLUMNS": p, "K": rows.k, "ONES": int(rows.ones), "SHARING": operands.sharing}
+    constants |= {"WANTED": tuple(wanted), "ROWS": schedule.rows, "WIDTH": schedule.width}
+    sizes = Sizes(math.prod(batch), rows.n)
+    programs = -(-sizes.problems * rows.n // schedule.rows)
+    launch = Launch("backward", programs, schedule.warps, tuple(constants.items()), results)
+    states = broadcast_batch(states, batch)
     found = launch(*operands.arrays, *states, operands.table, np.array(sizes, np.int64))
-    return tuple(gradient if on else None for gradient, on in zip(found, wanted, strict=True))
+    return RowTangents(*(a if on else None for a, on in zip(found, wanted, strict=True)))
 
 
-def pull_back(problem: Problem, states: Sequence[Array], wanted: Sequence[bool]) -> tuple:
-    """The gradients in those of X, y and w that are wanted, from the states β, u, t and h."""
+def _applies(rows: Rows, states: ScoreCotangents, *, wanted: Wanted) -> bool:
+    """Not if a gradient is a sum over problems that share an array."""
+    batch = rows.batch_with(*states)
+    is_own = all(a.shape[: len(batch)] == batch for a in jax.tree.leaves(wanted.of(rows)))
+    fits = rows.X.shape[-1] <= MOST_COLUMNS and rows.k <= MOST_TARGETS and rows.n <= MOST_ROWS
+    return is_own and fits
 
-    def launch(data: tuple, states: Sequence[Array]) -> tuple:
-        return _launch(data, states, problem.ones, tuple(wanted))
 
-    data: tuple = problem.X, problem.y, problem.w
-    found = in_float64(launch, tuple(map(readable, data)), states, broadcasts=True)
-    return tuple(None if g is None else g.astype(a.dtype) for g, a in zip(found, data, strict=True))
+@passes.row_cotangents.kernel("cuda", understands=("w", "ones"), applies=_applies)
+def row_cotangents(rows: Rows, states: ScoreCotangents, *, wanted: Wanted) -> RowTangents:
+    # As a region that broadcasts, the launch can be mapped by `vmap`.
+    found = in_float64(functools.partial(_launch, wanted=wanted), rows, states, broadcasts=True)
+    return jax.tree.map(lambda a, like: a.astype(like.dtype), found, wanted.of(rows))

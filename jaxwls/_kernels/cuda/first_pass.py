@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
-from ..._problem import Moments, Problem, Solution, readable
-from .. import normal
-from ..limits import limits
+from ..._core.rows import Rows
+from ..._core.solution import Coefficients, Solution, coefficients_only
+from .. import passes
+from ..portable import cholesky
+from ..results import Moments
+from ..tolerances import Tolerances
 from .launch import Launch
-from .operands import over_batch
+from .operands import UNDERSTOOD, over_batch, row_arrays
 from .protocol import Output, Sizes
 
 WARP = 32
@@ -38,50 +42,53 @@ def _schedule(p: int, P: int, k: int) -> Schedule:
     return Schedule(lanes=WARP, warps=1, steps=2 if p <= 16 else 1)
 
 
-def applies(problem: Problem) -> bool:
-    sizes = problem.X.size, problem.y.size, math.prod(problem.batch)
-    fits = problem.X.shape[-1] <= MOST_COLUMNS and problem.k <= MOST_TARGETS
-    return fits and 0 not in sizes and problem.groups is None and not problem.separate
-
-
-def _splits(problem: Problem, units_per_warp: int) -> int:
+def _splits(rows: Rows, problems: int, units_per_warp: int) -> int:
     """Into how many ranges to cut the rows, so that few but tall problems fill the GPU."""
-    wanted = BUSY_WARPS * units_per_warp // math.prod(problem.batch)
-    possible = problem.n // max(LEAST_SPAN, 8 * problem.P)
-    return max(min(wanted, possible) if wanted > 4 else 1, -(-problem.n // MOST_SPAN), 1)
+    least = -(-rows.n // MOST_SPAN)
+    wanted = BUSY_WARPS * units_per_warp // problems
+    if wanted <= 4:  # a quarter of the warps is enough to beat a factor that XLA must launch
+        return least
+    return max(min(wanted, rows.n // max(LEAST_SPAN, 8 * rows.P)), least)
 
 
-def first_pass(problem: Problem, basis: bool, full: bool) -> Solution:
-    p, P, k, batch = problem.X.shape[-1], problem.P, problem.k, problem.batch
-    schedule = _schedule(p, P, k)
-    splits = _splits(problem, WARP // schedule.lanes)
-    output = Output.MOMENTS if splits > 1 else Output.SOLUTION if basis else Output.COEFFICIENTS
-    sizes = Sizes(math.prod(batch), problem.n, splits, -(-problem.n // splits), output)
+def _applies(rows: Rows, *_: object, **__: object) -> bool:
+    return rows.X.shape[-1] <= MOST_COLUMNS and rows.k <= MOST_TARGETS
 
-    def result(*shape: int, dtype: type = np.float64, always: bool = False) -> jax.ShapeDtypeStruct:
-        if output == Output.COEFFICIENTS and not always:
-            return jax.ShapeDtypeStruct((1,), dtype)
-        return jax.ShapeDtypeStruct(
-            (*batch, splits, *shape) if splits > 1 else batch + shape, dtype
-        )
 
-    ridge = None if problem.ridge is None else problem.penalty()
-    operands = over_batch([*map(readable, (problem.X, problem.y, problem.w)), ridge], batch)
-    constants = {"COLUMNS": p, "K": k, "ONES": int(problem.ones), "SHARING": operands.sharing}
+@passes.cholesky_solve.kernel("cuda", understands=UNDERSTOOD, applies=_applies)
+def cholesky_solve(
+    rows: Rows, ridge: Array | None, *, tolerances: Tolerances, complete: bool
+) -> Solution | Coefficients:
+    p, P, k, batch = rows.X.shape[-1], rows.P, rows.k, rows.batch_with(ridge)
+    schedule, problems = _schedule(p, P, k), math.prod(batch)
+    splits = _splits(rows, problems, WARP // schedule.lanes)
+    output, leading = Output.SOLUTION if complete else Output.COEFFICIENTS, batch
+    if splits > 1:
+        output, leading = Output.MOMENTS, (*batch, splits)
+
+    def result(*shape: int, dtype: type = np.float64) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(leading + shape, dtype)
+
+    coefficients = result(P, k), result(dtype=np.int8)
+    rest = [result(P, P), result(P, dtype=np.int8), result(k), result()]
+    if output == Output.COEFFICIENTS:
+        rest = [jax.ShapeDtypeStruct((1,), unused.dtype) for unused in rest]
+
+    operands = over_batch([*row_arrays(rows), ridge], batch)
+    constants = {"COLUMNS": p, "K": k, "ONES": int(rows.ones), "SHARING": operands.sharing}
     constants |= {"UNITS": schedule.units, "LANES": schedule.lanes, "STEPS": schedule.steps}
-    results = (
-        result(P, k, always=True),
-        result(dtype=np.int8, always=True),
-        result(P, P),
-        result(P, dtype=np.int8),
-        result(k),
-        result(),
+    programs = -(-problems * splits // schedule.units)
+    launch = Launch(
+        "first_pass", programs, schedule.warps, tuple(constants.items()), (*coefficients, *rest)
     )
-    programs = -(-sizes.problems * splits // schedule.units)
-    launch = Launch("first_pass", programs, schedule.warps, tuple(constants.items()), results)
-    numbers = np.array(sizes, np.int64), np.array(limits(problem, full))
-    coef, status, factor, kept, rss, nobs = launch(*operands.arrays, operands.table, *numbers)
+    sizes = Sizes(problems, rows.n, splits, -(-rows.n // splits), output)
+    numbers = np.array(sizes, np.int64), np.array(tolerances, np.float64)
+    found = Solution(*launch(*operands.arrays, operands.table, *numbers))
+
     if output == Output.MOMENTS:
-        moments = Moments(*(a.sum(len(batch)) for a in (factor, coef, rss, nobs)))
-        return normal.first_pass(problem, moments, full)
-    return Solution(coef, status, factor, kept != 0, rss, nobs) if basis else Solution(coef, status)
+        parts = Moments(
+            gram=found.inverse_factor, cross=found.coef, squares=found.rss, nobs=found.nobs
+        )
+        moments = Moments(*(part.sum(len(batch)) for part in parts))
+        found = cholesky.solve(rows, moments, ridge, tolerances)
+    return found._replace(rank_mask=found.rank_mask != 0) if complete else coefficients_only(found)

@@ -8,7 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..._core.rows import Rows
+from ..interface import readable
 from .protocol import Sharing
+
+UNDERSTOOD = ("w", "ones", "Borrowed", "Transposed")  # of `Rows.features`; the layouts by a copy
+
+
+def row_arrays(rows: Rows) -> tuple[Array, Array, Array | None]:
+    rows = rows.map_rows(readable)
+    return rows.X, rows.y, rows.w  # type: ignore[return-value]
 
 
 class Operands(NamedTuple):

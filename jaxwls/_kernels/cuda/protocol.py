@@ -16,7 +16,7 @@ class Sharing(enum.IntEnum):
 class Output(enum.IntEnum):
     """What the first pass stores."""
 
-    COEFFICIENTS = 0  # and the status
+    COEFFICIENTS = 0  # and the verdict
     SOLUTION = 1
     MOMENTS = 2  # of a range of rows
 

@@ -1,4 +1,4 @@
-"""The backward pass over the rows; `_solver/derivative.py` states it in JAX.
+"""The backward pass over the rows; `portable/score.py` states it in JAX.
 
 With r = y − Xβ:  dX = wr·u' − wXu·β' + wXt·h',  dy = wXu,  dw = r·Xu.
 """

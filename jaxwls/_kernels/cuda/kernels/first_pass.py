@@ -16,11 +16,11 @@ def first_pass(
     RIDGE: tl.tensor,
     TABLE: tl.tensor,
     SIZES: tl.tensor,
-    LIMITS: tl.tensor,
+    TOLERANCES: tl.tensor,
     COEF: tl.tensor,
-    STATUS: tl.tensor,
-    BASIS: tl.tensor,
-    KEPT: tl.tensor,
+    VERDICT: tl.tensor,
+    INVERSE_FACTOR: tl.tensor,
+    RANK_MASK: tl.tensor,
     RSS: tl.tensor,
     NOBS: tl.tensor,
     COLUMNS: tl.constexpr,
@@ -52,13 +52,13 @@ def first_pass(
     )
     results = Results(
         COEF + unit * P * K,
-        STATUS + unit,
-        BASIS + unit * P * P,
-        KEPT + unit * P,
+        VERDICT + unit,
+        INVERSE_FACTOR + unit * P * P,
+        RANK_MASK + unit * P,
         RSS + unit * K,
         NOBS + unit,
     )
     if UNITS > 1:
-        narrow(rows, results, sizes, LIMITS, COLUMNS, K, ONES, SHARING, LANES, STEPS)
+        narrow(rows, results, sizes, TOLERANCES, COLUMNS, K, ONES, SHARING, LANES, STEPS)
     else:
-        tiled(rows, results, sizes, LIMITS, COLUMNS, K, ONES, SHARING, STEPS)
+        tiled(rows, results, sizes, TOLERANCES, COLUMNS, K, ONES, SHARING, STEPS)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .operands import ABSENT, MOMENTS, SOLUTION, checked_weights, load_weights, masked
-from .verdict import column_state, is_usable, needs_refinement, read_limits, verdict, zero_unless
+from .verdict import column_state, is_usable, judge, needs_refinement, read_tolerances, zero_unless
 
 
 @triton.jit
@@ -175,7 +175,7 @@ def _solve(
                 entry += M[i * (i + 1) // 2 + j] * z[i * K + c]
             coef = coef + (entry,)
 
-    residual_sums, rough = (), zero != 0
+    residual_sums, is_inexact = (), zero != 0
     for c in tl.static_range(K):
         rss, scale, norm = squares[c], squares[c], zero
         for j in tl.static_range(P):
@@ -183,21 +183,21 @@ def _solve(
             rss -= z[j * K + c] * z[j * K + c] + ridge[j] * square
             scale, norm = scale + diagonal[j] * square, norm + square
         size += squares[c]
-        rough |= needs_refinement(limit, rss, scale, norm, inflation * variance)
+        is_inexact |= needs_refinement(limit, rss, scale, norm, inflation * variance)
         residual_sums = residual_sums + (tl.maximum(rss, 0.0),)
 
-    status = verdict(limit, state, size, inflation, rough)
-    usable = is_usable(status)
-    _store(results.status, (status,), LANES)
+    verdict = judge(limit, state, size, inflation, is_inexact)
+    usable = is_usable(verdict)
+    _store(results.verdict, (verdict,), LANES)
     _store(results.coef, zero_unless(usable, coef), LANES)
     if output == SOLUTION:
-        basis, kept = (), ()
+        factor, rank_mask = (), ()
         for j in tl.static_range(P):
-            kept = kept + ((diagonal[j] != 0).to(tl.int8),)
+            rank_mask = rank_mask + ((diagonal[j] != 0).to(tl.int8),)
             for i in tl.static_range(P):
-                basis = basis + (M[i * (i + 1) // 2 + j] if i >= j else zero,)
-        _store(results.basis, zero_unless(usable, basis), LANES)
-        _store(results.kept, kept, LANES)
+                factor = factor + (M[i * (i + 1) // 2 + j] if i >= j else zero,)
+        _store(results.inverse_factor, zero_unless(usable, factor), LANES)
+        _store(results.rank_mask, rank_mask, LANES)
         _store(results.rss, zero_unless(usable, residual_sums), LANES)
         _store(results.nobs, zero_unless(usable, (nobs,)), LANES)
 
@@ -207,7 +207,7 @@ def narrow(
     rows: tl.tuple,
     results: tl.tuple,
     sizes: tl.tuple,
-    LIMITS: tl.tensor,
+    TOLERANCES: tl.tensor,
     COLUMNS: tl.constexpr,
     K: tl.constexpr,
     ONES: tl.constexpr,
@@ -223,10 +223,10 @@ def narrow(
         for i in tl.static_range(P):
             for j in tl.static_range(P):
                 whole = whole + (gram[max(i, j) * (max(i, j) + 1) // 2 + min(i, j)],)
-        _store(results.basis, whole, LANES)
+        _store(results.inverse_factor, whole, LANES)
         _store(results.coef, cross, LANES)
         _store(results.rss, squares, LANES)
         _store(results.nobs, (nobs,), LANES)
     else:
-        limit = read_limits(LIMITS)
+        limit = read_tolerances(TOLERANCES)
         _solve(moments, rows.ridge, results, sizes.output, limit, P, K, SHARING[3], LANES)

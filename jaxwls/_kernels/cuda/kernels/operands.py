@@ -12,6 +12,7 @@ OWN = tl.constexpr(Sharing.OWN.value)
 INDEXED = tl.constexpr(Sharing.INDEXED.value)
 SOLUTION = tl.constexpr(Output.SOLUTION.value)
 MOMENTS = tl.constexpr(Output.MOMENTS.value)
+SIZES = tl.constexpr(len(Sizes._fields))
 
 
 class Rows(NamedTuple):
@@ -28,17 +29,24 @@ class Results(NamedTuple):
     """Pointers to a `Solution`. Moments use the same memory, in the fields of their shape."""
 
     coef: tl.tensor
-    status: tl.tensor
-    basis: tl.tensor
-    kept: tl.tensor
+    verdict: tl.tensor
+    inverse_factor: tl.tensor
+    rank_mask: tl.tensor
     rss: tl.tensor
     nobs: tl.tensor
 
 
 @triton.jit
-def read_sizes(SIZES: tl.tensor) -> tl.tuple:
-    problems, n, splits = tl.load(SIZES), tl.load(SIZES + 1), tl.load(SIZES + 2)
-    return Sizes(problems, n, splits, tl.load(SIZES + 3), tl.load(SIZES + 4))
+def load_each(pointer: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    values = ()
+    for i in tl.static_range(COUNT):
+        values = values + (tl.load(pointer + i),)
+    return values
+
+
+@triton.jit
+def read_sizes(pointer: tl.tensor) -> tl.tuple:
+    return Sizes(*load_each(pointer, SIZES))
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .operands import ABSENT, MOMENTS, SOLUTION, checked_weights, load, load_weights, masked
-from .verdict import column_state, is_usable, needs_refinement, read_limits, verdict, zero_unless
+from .verdict import column_state, is_usable, judge, needs_refinement, read_tolerances, zero_unless
 
 TILE = tl.constexpr(16)
 
@@ -195,16 +195,16 @@ def _store_moments(
 ) -> None:
     gram, cross, sums, squares, nobs = moments
     s = tl.arange(0, sums.shape[0])
-    _store_tiles(results.basis, gram, P, ONES, True)
+    _store_tiles(results.inverse_factor, gram, P, ONES, True)
     _store_targets(results.coef, sums, cross, P, K, ONES)
     tl.store(results.rss + s, squares, s < K)
     tl.store(results.nobs, nobs)
     if ONES:
-        tl.store(results.basis, tl.sum(tl.where(s == K, sums, 0.0)))
+        tl.store(results.inverse_factor, tl.sum(tl.where(s == K, sums, 0.0)))
         for b in tl.static_range(len(cross)):
             i, column_sums = 1 + b * TILE + tl.arange(0, TILE), _side_column(cross[b], K)
-            tl.store(results.basis + i, column_sums, i < P)
-            tl.store(results.basis + i * P, column_sums, i < P)
+            tl.store(results.inverse_factor + i, column_sums, i < P)
+            tl.store(results.inverse_factor + i * P, column_sums, i < P)
 
 
 @triton.jit
@@ -290,28 +290,30 @@ def _solve(
         inflation, variance = inflation + of_constant * weight, variance + of_constant
     scales = squares + tl.sum(scale, 0) + weight * constant * constant
     norms = tl.sum(norm, 0) + constant * constant
-    rough = needs_refinement(limit, rss, scales, norms, inflation * variance) & (s < K)
+    is_inexact = needs_refinement(limit, rss, scales, norms, inflation * variance) & (s < K)
 
-    status = verdict(limit, state, size, inflation, tl.max(rough.to(tl.int32)) > 0)
-    usable = is_usable(status)
-    tl.store(results.status, status)
+    verdict = judge(limit, state, size, inflation, tl.max(is_inexact.to(tl.int32)) > 0)
+    usable = is_usable(verdict)
+    tl.store(results.verdict, verdict)
     _store_targets(
         results.coef, tl.where(usable, constant, 0.0), zero_unless(usable, coef), P, K, ONES
     )
     if output == SOLUTION:
         tl.store(results.nobs, tl.where(usable, nobs, 0.0))
         tl.store(results.rss + s, tl.where(usable, tl.maximum(rss, 0.0), 0.0), s < K)
-        _store_tiles(results.basis, zero_unless(usable, M), P, ONES, False)
+        _store_tiles(results.inverse_factor, zero_unless(usable, M), P, ONES, False)
         if ONES:
-            tl.store(results.kept, (weight != 0).to(tl.int8))
+            tl.store(results.rank_mask, (weight != 0).to(tl.int8))
             first = tl.where(weight == 0, 1.0, tl.sqrt(inverse_weight))
-            tl.store(results.basis, tl.where(usable, first, 0.0))
+            tl.store(results.inverse_factor, tl.where(usable, first, 0.0))
         for b in tl.static_range(BLOCKS):
             i = ONES + b * TILE + c
-            tl.store(results.kept + i, (diagonal[b] != 0).to(tl.int8), i < P)
+            tl.store(results.rank_mask + i, (diagonal[b] != 0).to(tl.int8), i < P)
             if ONES:
-                tl.store(results.basis + i, tl.where(usable, -_side_column(z[b], K), 0.0), i < P)
-                tl.store(results.basis + i * P, 0.0, i < P)
+                tl.store(
+                    results.inverse_factor + i, tl.where(usable, -_side_column(z[b], K), 0.0), i < P
+                )
+                tl.store(results.inverse_factor + i * P, 0.0, i < P)
 
 
 @triton.jit
@@ -319,7 +321,7 @@ def tiled(
     rows: tl.tuple,
     results: tl.tuple,
     sizes: tl.tuple,
-    LIMITS: tl.tensor,
+    TOLERANCES: tl.tensor,
     COLUMNS: tl.constexpr,
     K: tl.constexpr,
     ONES: tl.constexpr,
@@ -332,5 +334,5 @@ def tiled(
     if sizes.output == MOMENTS:
         _store_moments(moments, results, P, K, ONES)
     else:
-        limit = read_limits(LIMITS)
+        limit = read_tolerances(TOLERANCES)
         _solve(moments, rows.ridge, results, sizes.output, limit, P, K, ONES, SHARING[3])

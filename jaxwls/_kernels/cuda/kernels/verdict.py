@@ -1,29 +1,29 @@
-"""The verdict on a first pass, as in `normal.first_pass`, for one problem or a vector of them."""
+"""The verdict on a first pass, as in `portable/cholesky.py`, for one problem or for a vector."""
 
 import triton
 import triton.language as tl
 
-from .... import _problem
-from ... import limits
-from ...limits import Limits
+from ...._core import verdicts
+from ... import tolerances
+from ...tolerances import Tolerances
+from .operands import load_each
 
-OK = tl.constexpr(_problem.OK)
-RANK_DEFICIENT = tl.constexpr(_problem.RANK_DEFICIENT)
-INVALID_INPUT = tl.constexpr(_problem.INVALID_INPUT)
-UNSETTLED = tl.constexpr(_problem.UNSETTLED)
-ROUGH = tl.constexpr(_problem.ROUGH)
-SKEWED = tl.constexpr(_problem.SKEWED)
-SMALLEST_MOMENT = tl.constexpr(limits.SMALLEST_MOMENT)
+FULL_RANK = tl.constexpr(verdicts.FULL_RANK)
+RANK_DEFICIENT = tl.constexpr(verdicts.RANK_DEFICIENT)
+INVALID = tl.constexpr(verdicts.INVALID)
+NEEDS_REFINEMENT = tl.constexpr(verdicts.NEEDS_REFINEMENT)
+NEEDS_CHOLESKY_QR2 = tl.constexpr(verdicts.NEEDS_CHOLESKY_QR2)
+NEEDS_QR = tl.constexpr(verdicts.NEEDS_QR)
+SMALLEST_MOMENT = tl.constexpr(tolerances.SMALLEST_MOMENT)
+TOLERANCES = tl.constexpr(len(Tolerances._fields))
 
 # What one column can reveal. A problem goes by the worst of its columns.
 FINE, ZERO, TINY, BAD_RIDGE = (tl.constexpr(state) for state in range(4))
 
 
 @triton.jit
-def read_limits(LIMITS: tl.tensor) -> tl.tuple:
-    trust, whiten, refine = tl.load(LIMITS), tl.load(LIMITS + 1), tl.load(LIMITS + 2)
-    cancellation, drift, overflow = tl.load(LIMITS + 3), tl.load(LIMITS + 4), tl.load(LIMITS + 5)
-    return Limits(trust, whiten, refine, cancellation, drift, overflow)
+def read_tolerances(pointer: tl.tensor) -> tl.tuple:
+    return Tolerances(*load_each(pointer, TOLERANCES))
 
 
 @triton.jit
@@ -38,25 +38,31 @@ def needs_refinement(
     limit: tl.tuple, rss: tl.tensor, scale: tl.tensor, norm: tl.tensor, sensitivity: tl.tensor
 ) -> tl.tensor:
     """For one target. `norm` is ‖β‖², and `sensitivity` is inflation · trace((X'WX + Λ)⁻¹)."""
-    return (rss < scale * limit.cancellation) | (sensitivity * scale * limit.drift > norm)
+    return (rss < scale * limit.least_rss_share) | (sensitivity * scale * limit.drift > norm)
 
 
 @triton.jit
-def verdict(
-    limit: tl.tuple, columns: tl.tensor, size: tl.tensor, inflation: tl.tensor, rough: tl.tensor
+def judge(
+    limit: tl.tuple,
+    columns: tl.tensor,
+    size: tl.tensor,
+    inflation: tl.tensor,
+    is_inexact: tl.tensor,
 ) -> tl.tensor:
     """`columns` is the worst `column_state`, and `size` is the sum of the moments' diagonal."""
-    status = tl.where(columns == ZERO, RANK_DEFICIENT, OK)
-    status = tl.where(rough | (inflation > limit.refine), ROUGH, status)
-    status = tl.where(inflation > limit.whiten, SKEWED, status)
-    status = tl.where((inflation < limit.trust) & (columns != TINY), status, UNSETTLED)
-    status = tl.where(size * 0 == 0, status, tl.where(limit.overflow > 0, UNSETTLED, INVALID_INPUT))
-    return tl.where(columns == BAD_RIDGE, INVALID_INPUT, status).to(tl.int8)
+    verdict = tl.where(columns == ZERO, RANK_DEFICIENT, FULL_RANK)
+    verdict = tl.where(
+        is_inexact | (inflation > limit.inflation_for_refinement), NEEDS_REFINEMENT, verdict
+    )
+    verdict = tl.where(inflation > limit.inflation_for_cholesky_qr2, NEEDS_CHOLESKY_QR2, verdict)
+    verdict = tl.where((inflation < limit.inflation_for_qr) & (columns != TINY), verdict, NEEDS_QR)
+    verdict = tl.where(size * 0 == 0, verdict, tl.where(limit.may_overflow > 0, NEEDS_QR, INVALID))
+    return tl.where(columns == BAD_RIDGE, INVALID, verdict).to(tl.int8)
 
 
 @triton.jit
-def is_usable(status: tl.tensor) -> tl.tensor:
-    return (status != INVALID_INPUT) & (status != UNSETTLED)
+def is_usable(verdict: tl.tensor) -> tl.tensor:
+    return (verdict != INVALID) & (verdict != NEEDS_QR)
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""One file for each public function or result: its signature, docstring and jitted entry."""

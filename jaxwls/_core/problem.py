@@ -1,0 +1,68 @@
+"""A batch of weighted least-squares problems."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from .._jax.float64 import to_float64
+from .._jax.records import Record, static
+from .axes import per_problem
+from .rows import Rows
+
+
+def rank_tolerance(dtype: DTypeLike) -> float:
+    """Relative size below which a singular value is rounding noise of data in `dtype`.
+
+    Rounding to float32 moves a unit column by up to eps/2, and a dependence involves a few columns.
+    In float64 the solver's own rounding, some hundred eps on long columns, is the larger term.
+    """
+    is_rounded = jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 8
+    return 2 * float(np.finfo(np.float32).eps) if is_rounded else 1e-13
+
+
+def uniform_tolerance(dtype: DTypeLike, batch_axes: int) -> Array:
+    """`rank_tolerance` for a whole batch. It is float32, so that it can exist with x64 off."""
+    return jnp.full((1,) * batch_axes, rank_tolerance(dtype), jnp.float32)
+
+
+class Condensed(Record):
+    """Goes with a problem whose first rows are R factors, which stand for many rows."""
+
+    equilibrated: Array = per_problem(2)  # their `RFactor.equilibrated`, for the rank decision
+    # (..., P, P + k). A factor has no derivative where rank is lost, but X'W[X y] has. This array
+    # is zero, and carries the tangent of those moments.
+    moment_tangent: Array | None = per_problem(2, None)
+
+
+class Problem(Record):
+    """Minimise Σ w (y − x'β)² + Σ ridge β² for each target."""
+
+    rows: Rows
+    rank_tolerance: Array = per_problem(0)
+    ridge: Array | None = per_problem(1, None)  # (..., 1), or one for each slope
+    condensed: Condensed | None = None
+    intercept: bool = static(False)  # the first coefficient is outside the penalty and the norm
+    dtype: DTypeLike = static(np.float64)  # to which the results will be rounded
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.rows.batch_with(*jax.tree.leaves(self.replace(rows=None)))
+
+    @property
+    def is_single(self) -> bool:
+        return self.dtype == np.float32
+
+    def with_rows(self, **changes: object) -> "Problem":
+        return self.replace(rows=self.rows.replace(**changes))
+
+    def ridge_diagonal(self) -> Array:
+        """The diagonal of Λ, (..., P)."""
+        batch_axes = self.rows.row_axis
+        ridge = jnp.zeros((1,) * (batch_axes + 1)) if self.ridge is None else to_float64(self.ridge)
+        ridge = jnp.broadcast_to(ridge, (*ridge.shape[:-1], self.rows.P - self.intercept))
+        return jnp.pad(ridge, [(0, 0)] * batch_axes + [(int(self.intercept), 0)])
+
+    def ridge_if_any(self) -> Array | None:
+        return None if self.ridge is None else self.ridge_diagonal()

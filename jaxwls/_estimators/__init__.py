@@ -1,0 +1,1 @@
+"""Estimators beyond one plain fit. Each is a reduction to the one solver."""

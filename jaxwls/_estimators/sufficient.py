@@ -1,0 +1,101 @@
+"""Sufficient statistics: all that a fit needs of some rows, in O(P²) numbers that can be merged.
+
+An R factor has no derivative where the rows are rank-deficient, as a short chunk's always are. But
+a fit depends on its rows only through their moments. So the value is kept in the factor, and the
+derivative in two arrays whose own value is always zero.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._core.batches import broadcast_batch
+from .._core.linalg import matmul
+from .._core.masking import divide, finite, masked
+from .._core.problem import Problem
+from .._jax.autodiff import tangent_only
+from .._kernels.results import Totals
+from .._solver import tsqr
+from .._solver.tsqr import RFactor
+from .._statistics.estimates import Underlying, totals_of
+
+
+class SufficientStatistics(NamedTuple):
+    factor: RFactor
+    moment_tangent: Array  # of X'W[X y]
+    squares_tangent: Array  # of y'Wy
+    totals: Totals
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.factor.nobs.shape
+
+    def underlying(self) -> Underlying:
+        """What these rows add to a solution that is found from their factor."""
+        return Underlying(self.totals, self.factor.rss + tangent_only(self.squares_tangent))
+
+
+def of_problem(problem: Problem, factor: RFactor) -> SufficientStatistics:
+    X, y, w = problem.rows.cleaned()
+    weighted = X.mT * w[..., None, :]
+    moments = jnp.concatenate([matmul(weighted, X), matmul(weighted, y)], -1)
+    squares = (w[..., None] * y**2).sum(-2)
+    totals = totals_of(problem)
+    totals = jax.tree.map(finite, totals)._replace(
+        levels=totals.levels
+    )  # the factor notes a bad value
+    found = SufficientStatistics(factor, tangent_only(moments), tangent_only(squares), totals)
+    return broadcast_batch(found, problem.batch)
+
+
+def merge_totals(a: Totals, b: Totals) -> Totals:
+    """Chan's update, with the terms that carry the tangent of a part without weight."""
+    weight, gap, centred_sum = a.weight + b.weight, b.mean - a.mean, a.centred_sum + b.centred_sum
+    a_share, b_share = (divide(part.weight, weight)[..., None] for part in (a, b))
+    between = a.weight[..., None] * b_share * gap**2
+    between += 2 * gap * (a_share * b.centred_sum - b_share * a.centred_sum)
+    common_levels = jnp.where(a.levels == b.levels, a.levels, jnp.inf)
+    return Totals(
+        nobs=a.nobs + b.nobs,
+        weight=weight,
+        log_weight=a.log_weight + b.log_weight,
+        mean=a_share * a.mean + b_share * b.mean + divide(centred_sum, weight[..., None]),
+        centred_squares=a.centred_squares + b.centred_squares + between,
+        centred_sum=masked(weight == 0, centred_sum),
+        levels=masked(a.nobs > 0, masked(b.nobs > 0, common_levels, a.levels), b.levels),
+    )
+
+
+def merge(a: SufficientStatistics, b: SufficientStatistics) -> SufficientStatistics:
+    a, b = broadcast_batch((a, b), jnp.broadcast_shapes(a.batch, b.batch))
+    return SufficientStatistics(
+        factor=tsqr.merge(*lax.stop_gradient((a.factor, b.factor))),
+        moment_tangent=a.moment_tangent + b.moment_tangent,
+        squares_tangent=a.squares_tangent + b.squares_tangent,
+        totals=merge_totals(a.totals, b.totals),
+    )
+
+
+def forget_totals(totals: Totals, log_factor: Array) -> Totals:
+    factor = jnp.exp(log_factor)
+    return totals._replace(
+        weight=totals.weight * factor,
+        log_weight=totals.log_weight + totals.nobs * log_factor,
+        centred_squares=totals.centred_squares * factor[..., None],
+        centred_sum=totals.centred_sum * factor[..., None],
+    )
+
+
+def forget(rows: SufficientStatistics, log_factor: Array) -> SufficientStatistics:
+    """Those of the same rows with their weights multiplied by exp(`log_factor`)."""
+    old, scale = rows.factor, jnp.exp(log_factor)[..., None]
+    fixed, tangent = lax.stop_gradient(scale), tangent_only(scale)
+    moments, squares = matmul(old.X.mT, old.R), (old.y**2).sum(-2) + old.rss
+    return SufficientStatistics(
+        factor=old._replace(R=old.R * jnp.sqrt(fixed)[..., None], rss=old.rss * fixed),
+        moment_tangent=scale[..., None] * rows.moment_tangent + tangent[..., None] * moments,
+        squares_tangent=scale * rows.squares_tangent + tangent * squares,
+        totals=forget_totals(rows.totals, log_factor),
+    )

@@ -1,0 +1,1 @@
+"""From what users hold to a `Problem`, and back. All errors about arguments are raised here."""

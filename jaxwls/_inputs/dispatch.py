@@ -1,0 +1,51 @@
+"""Run a jitted function of JAX arrays on NumPy arrays and PyTorch tensors too."""
+
+import functools
+import inspect
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from .._jax.double_float import ready_for_float32
+from .._jax.records import PyTree
+from . import meshes
+from .kinds import is_tensor
+
+
+def _without_wrapping(leaf: object) -> object:
+    """With x64 off, JAX would cut large integers to their low 32 bits."""
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu" and leaf.itemsize == 8:
+        return leaf if (leaf.astype(np.int32) == leaf).all() else leaf.astype(np.float32)
+    return leaf
+
+
+def entry_point(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`fun` takes pytrees of arrays by position, and hashable options by keyword only.
+
+    The kind of array that goes in decides the kind that comes out.
+    """
+    options = inspect.getfullargspec(fun).kwonlyargs
+    lenient = jax.numpy_dtype_promotion("standard")(jax.numpy_rank_promotion("allow")(fun))
+    jitted = jax.jit(meshes.automatic(lenient), static_argnames=options)
+
+    @functools.wraps(fun)
+    def call(*args: PyTree, **static: object) -> PyTree:
+        leaves = jax.tree.leaves(args)
+        others = [a for a in leaves if not isinstance(a, jax.Array | float)]
+        has_jax = any(isinstance(a, jax.Array) for a in leaves)
+        if any(map(is_tensor, others)):
+            if has_jax:
+                raise TypeError("got both JAX arrays and PyTorch tensors; convert to one kind")
+            from . import tensors
+
+            return tensors.call(jitted, args, static)
+        if has_jax:
+            if others and not jax.enable_x64.value:
+                args = jax.tree.map(_without_wrapping, ready_for_float32(args))
+            return jitted(*args, **static)
+        with jax.core.eval_context(), jax.enable_x64(True):
+            views = jax.tree.map(lambda a: a.view() if isinstance(a, np.ndarray) else a, args)
+            return jax.tree.map(np.asarray, jitted(*views, **static))
+
+    return call

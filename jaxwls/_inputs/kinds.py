@@ -1,0 +1,71 @@
+"""Tell the kinds of array apart, and turn what users hold into one of them."""
+
+import sys
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._jax.records import Tree
+from . import frames
+
+# What `accept` gives: a JAX array or tracer, a NumPy array, a tensor, a float or None. Inside an
+# entry point it is a JAX array. No one static type follows a value through both.
+Accepted: TypeAlias = Any
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _accept(name: str, value: Any) -> Accepted:
+    if value is None or isinstance(value, jax.Array) or type(value) is float:
+        return value
+    if is_tensor(value):
+        if value.is_complex():
+            raise TypeError(f"{name} is complex ({value.dtype}); jaxwls fits real data only")
+        return value
+    if frames.is_frame(value):
+        return frames.to_numpy(name, value)
+    if isinstance(value, np.ma.MaskedArray):
+        value = np.ma.filled(value.astype(np.promote_types(value.dtype, np.float32)), np.nan)
+    try:
+        array = np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not rectangular; pad its rows with w = 0: {error}") from None
+    if array.dtype.kind in "OSUTMm":
+        held = type(value).__name__ if array.ndim == 0 else f"dtype {array.dtype}"
+        raise TypeError(f"{name} must be a dense array of numbers, but got {held}")
+    if not array.dtype.isnative or (array.dtype.kind == "f" and array.itemsize > 8):
+        return array.astype(f"{array.dtype.kind}{min(array.itemsize, 8)}")
+    # JAX caches its conversion of an array object, whatever x64 was at the time.
+    return array.view()
+
+
+def accept(**arguments: object) -> list[Accepted]:
+    frames.check_indexes(arguments)
+    return [_accept(name, value) for name, value in arguments.items()]
+
+
+def is_known(array: Accepted) -> bool:
+    """Whether the values are at hand: under `grad` they are, under `jit` and `vmap` not."""
+    return not isinstance(array, jax.core.Tracer) or array.to_concrete_value() is not None
+
+
+def to_host(array: Accepted) -> np.ndarray:
+    if is_tensor(array):
+        return (array.double() if array.is_floating_point() else array).numpy(force=True)
+    return np.asarray(array.to_concrete_value() if isinstance(array, jax.core.Tracer) else array)
+
+
+def is_true(flag: Accepted) -> bool:
+    return is_known(flag) and bool(to_host(flag))
+
+
+def owned(result: Tree) -> Tree:
+    """NumPy results view JAX's memory, and are read-only. These are the caller's to edit."""
+    return jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, result)

@@ -1,0 +1,1 @@
+"""Helpers for JAX itself, which know nothing of least squares."""

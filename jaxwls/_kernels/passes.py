@@ -1,0 +1,60 @@
+"""Every hot pass. Its reference states what it computes, and `interface.py` who computes it."""
+
+import functools
+from collections.abc import Callable
+
+from jax import Array
+
+from .._core import tiling
+from .._core.rows import Rows
+from .._core.solution import Coefficients, Solution, coefficients_only
+from .._jax.float64 import in_float64
+from .._jax.records import PyTree, Tree
+from .interface import Pass
+from .portable import cholesky, householder, score, sorting, sums, windows
+from .tolerances import Tolerances
+
+
+def _even_under_vmap(in_tiles: Callable[..., Tree]) -> Callable[..., Tree]:
+    """Tiles must see the whole batch. The solver does anyway, but statistics are mapped."""
+
+    def run(reference: Callable[..., Tree], *args: PyTree) -> Tree:
+        return in_float64(functools.partial(in_tiles, reference), *args, broadcasts=True)
+
+    return run
+
+
+moments = Pass(sums.moments, in_tiles=tiling.sum_rows)
+totals = Pass(sums.totals, differentiable=True)
+sandwich_meat = Pass(
+    sums.sandwich_meat, in_tiles=_even_under_vmap(tiling.sum_rows), differentiable=True
+)
+projections = Pass(
+    sums.projections, in_tiles=_even_under_vmap(tiling.assemble_rows), differentiable=True
+)
+row_cotangents = Pass(score.row_cotangents, in_tiles=tiling.assemble_rows, differentiable=True)
+pivoted_qr = Pass(householder.pivoted_qr)
+sort_ids = Pass(sorting.sort_ids)
+queue = Pass(sorting.queue)
+solve_windows = Pass(windows.solve_windows)
+
+
+def _cholesky_solve(
+    rows: Rows, ridge: Array | None, *, tolerances: Tolerances, complete: bool
+) -> Solution | Coefficients:
+    """Solve the normal equations, and judge the result. `ridge` is the diagonal of Λ."""
+    solution = cholesky.solve(rows, moments(rows, None, None), ridge, tolerances)
+    return solution if complete else coefficients_only(solution)
+
+
+def _refined_solve(
+    rows: Rows, ridge: Array | None, *, tolerances: Tolerances, complete: bool
+) -> Solution | Coefficients:
+    """`cholesky_solve`, then a second pass over all problems if any needs it."""
+    first = cholesky.solve(rows, moments(rows, None, None), ridge, tolerances)
+    solution = cholesky.refine(first, ridge, functools.partial(moments, rows))
+    return solution if complete else coefficients_only(solution)
+
+
+cholesky_solve = Pass(_cholesky_solve)
+refined_solve = Pass(_refined_solve)

@@ -1,0 +1,1 @@
+"""What each pass computes, in plain JAX for any device. Kernels are tested against these."""

@@ -1,0 +1,83 @@
+"""What the passes take and give, besides `Rows` and a `Solution`."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+from .._core.layouts import dense
+from .._core.rows import Rows
+
+
+class Moments(NamedTuple):
+    gram: Array  # X'WX, (..., P, P)
+    cross: Array  # X'Wy, (..., P, k)
+    squares: Array  # y'Wy, (..., k)
+    nobs: Array
+
+
+class Totals(NamedTuple):
+    """Sums over the rows with w > 0 that do not depend on the fit."""
+
+    nobs: Array
+    weight: Array  # Σ w
+    log_weight: Array  # Σ log w
+    mean: Array  # of y, weighted, (..., k)
+    centred_squares: Array  # Σ w (y − mean)²
+    # Σ w (y − mean). It is zero, but if all weights are, it has the tangent that `mean` cannot.
+    centred_sum: Array
+    levels: Array  # each column's one value, or inf; no entries unless they were asked for
+
+
+class Projections(NamedTuple):
+    squared_lengths: Array  # ‖F'x‖² for each row, (..., n)
+    fitted: Array  # x'β, (..., n, k); not finite where x is not
+
+
+class PivotedQR(NamedTuple):
+    """Q'[A B] for a pivoted QR of A, which has P columns."""
+
+    top: Array  # its first P rows, with the columns in their given order
+    pivots: Array  # (..., P): the column that was the pivot of each row
+    leftover: Array  # for each column of B, the sum of squares of the other rows
+    inverse: Array  # of top[..., :P]; empty unless asked for. A zero pivot gives a zero column.
+
+
+class SortedIds(NamedTuple):
+    order: Array  # the places of the ids, stably sorted by id
+    ends: Array  # where the run of each id ends among them
+
+
+class Queue(NamedTuple):
+    places: Array  # of the true entries of a mask; the rest of the array is arbitrary
+    length: Array
+
+
+class ScoreCotangents(NamedTuple):
+    """The backward pass finds the gradient of u'·X'W(y − Xβ) + h'·X'·(WXt), with WXt held fixed.
+
+    Each is (..., P, k). The second term is zero at full rank.
+    """
+
+    coef: Array
+    u: Array
+    t: Array
+    h: Array
+
+
+class RowTangents(NamedTuple):
+    """Or cotangents. None stands for one that is zero, or not wanted."""
+
+    X: Array | None
+    y: Array | None
+    w: Array | None
+
+
+class Wanted(NamedTuple):
+    X: bool
+    y: bool
+    w: bool
+
+    def of(self, rows: Rows) -> RowTangents:
+        """Those arrays of `rows`, which have the shapes and dtypes of their cotangents."""
+        data = dense(rows.X), dense(rows.y), None if rows.w is None else dense(rows.w)
+        return RowTangents(*(a if on else None for a, on in zip(data, self, strict=True)))

@@ -1,0 +1,57 @@
+"""Find a problem's R factor at the speed of Cholesky, and solve from such factors."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._core import verdicts
+from .._core.linalg import matmul
+from .._core.masking import masked
+from .._core.problem import Condensed, Problem
+from .._core.rows import Rows
+from .._core.solution import Coefficients, Solution, Solved
+from . import primal
+from .chunks import Chunk
+from .ladder import Request, climb
+from .square import invert
+from .tsqr import RFactor, equilibrate
+
+
+def r_factor(problem: Problem) -> RFactor:
+    """Of the rows alone, without the ridge."""
+
+    def from_cholesky(solution: Solution) -> RFactor:
+        R = masked(solution.rank_mask, invert(solution.inverse_factor))
+        return RFactor(
+            R=jnp.concatenate([R, matmul(R, solution.coef)], -1),
+            equilibrated=equilibrate(R),  # a factor that is trusted has no row that is only noise
+            rss=solution.rss,
+            nobs=solution.nobs,
+            is_invalid=solution.verdict == verdicts.INVALID,
+        )
+
+    return climb(problem.replace(ridge=None), Request(complete=True), from_cholesky, Chunk.r_factor)
+
+
+def as_problem(factor: RFactor, like: Problem, moment_tangent: Array | None = None) -> Problem:
+    """The problem `like`, with a factor's rows for its own. NaN marks one that held a bad value."""
+    rows = Rows(factor.X, masked(~factor.is_invalid, factor.y, jnp.nan))
+    return like.replace(rows=rows, condensed=Condensed(factor.equilibrated, moment_tangent))
+
+
+def gathered(problem: Problem, axes: tuple[str, ...]) -> RFactor:
+    """The unmerged factors of rows that are spread over mesh `axes`. Only these are exchanged."""
+    local = r_factor(problem)
+
+    def joined(rows: Array) -> Array:
+        return lax.all_gather(rows, axes, axis=rows.ndim - 2, tiled=True)
+
+    rss, nobs, invalid = lax.psum((local.rss, local.nobs, local.is_invalid.astype(jnp.int32)), axes)
+    return RFactor(joined(local.R), joined(local.equilibrated), rss, nobs, invalid > 0)
+
+
+def solve_gathered(problem: Problem, axes: tuple[str, ...], request: Request) -> Solved:
+    whole = gathered(problem, axes)
+    solved = primal.solve(as_problem(whole, problem), request)
+    if isinstance(solved, Coefficients):
+        return solved
+    return solved._replace(rss=solved.rss + whole.rss, nobs=whole.nobs)
