@@ -95,6 +95,17 @@ def test_a_jacobian_in_the_weights_of_a_shared_design():
         assert_near(got, jacobian(), 1e-12)
 
 
+def test_the_hessian_of_a_scalar():
+    X, y, w = sample(0, 9, 2)
+
+    def hessian():
+        return jax.hessian(lambda w: (jaxwls.solve(X, y, w) ** 2).sum())(w)
+
+    got = hessian()
+    with jaxwls.backend("portable"):
+        assert_near(got, hessian(), 1e-12)
+
+
 @pytest.mark.parametrize("p", [4, 16])
 def test_offsets_beyond_32_bits(p, monkeypatch):
     """Point a small launch at the last problem of a huge X, whose other pages are never touched."""

@@ -109,3 +109,20 @@ def test_options_that_change_arithmetic_change_nothing():
         assert_near(solve(*ARGS), want, 1e-7)
     with jax.disable_jit():
         assert_near(solve(*ARGS), want, 0)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("name", ["stderr", "HC0", "leverage", "rolling"])
+def test_a_gradient_through_a_map_over_y_alone(name, size):
+    statistic = {
+        "stderr": lambda *data: jaxwls.fit(*data).stderr,
+        "HC0": lambda *data: jaxwls.fit(*data, cov="HC0").stderr,
+        "leverage": lambda *data: jaxwls.diagnostics(*data).leverage,
+        "rolling": lambda *data: jaxwls.rolling(*data, window=5).coef[..., -1, :],
+    }[name]
+    X, y, w = single(*sample(0, size, 9, 2))
+
+    def gradient(fun):
+        return jax.jit(jax.grad(lambda w: (fun(X[0], y, w) ** 2).sum()))(w[0])
+
+    assert_near(gradient(jax.jit(jax.vmap(statistic, (None, 0, None)))), gradient(statistic), 1e-5)

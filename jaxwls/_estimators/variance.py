@@ -21,6 +21,7 @@ from .._core.problem import Problem, uniform_tolerance
 from .._core.rows import Rows
 from .._core.solution import Solution
 from .._jax.autodiff import perturbed, sparse_jvp
+from .._jax.batching import mapped_like_arguments
 from .._jax.bits import from_bits, to_bits
 from .._jax.float64 import in_float64, to_float64
 from .._jax.records import PyTree
@@ -167,6 +168,7 @@ def _search(problem: Problem, Z: Array, search: Search) -> Optimum:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@mapped_like_arguments
 def _optimum(method: str, problem: Problem, Z: Array, u: Array) -> Array:
     return u
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from . import backends
+from .batching import mapped_like, mapped_like_arguments
 from .records import PyTree, Tree
 
 Result = TypeVar("Result")
@@ -51,9 +52,9 @@ def accelerated(
     def rule(args: tuple, tangents: tuple) -> tuple[Result, Result]:
         with backends.portable_only(portable):  # a rule may be traced long after its call
             value, tangent = sparse_jvp(reference, args, perturbed(tangents))
-        return value, tangent
+        return mapped_like(value, args), tangent
 
-    call = jax.custom_jvp(quick)
+    call = jax.custom_jvp(mapped_like_arguments(quick))
     call.defjvp(rule, symbolic_zeros=True)
     return call(*args)
 

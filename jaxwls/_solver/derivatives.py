@@ -32,6 +32,7 @@ from .._core.rows import Rows
 from .._core.solution import Complete, DualSolution, Solution, Solved
 from .._jax import backends
 from .._jax.autodiff import Result, is_perturbed, perturbed, sparse_jvp
+from .._jax.batching import mapped_like, mapped_like_arguments
 from .._jax.float64 import linear_map
 from .._kernels import passes
 from .._kernels.portable import score, sums
@@ -106,6 +107,7 @@ def apply_inverse(problem: Problem, solution: Complete, v: Array, null: bool = F
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@mapped_like_arguments
 def _inverse(null: bool, problem: Problem, solution: Complete, v: Array) -> Array:
     if not isinstance(solution, DualSolution):
         B = solution.inverse_factor
@@ -131,7 +133,7 @@ def _inverse_jvp(null: bool, primals: tuple, tangents: tuple) -> tuple[Array, Ar
 
         return _tangent(product, problem, change)
 
-    value = G(v, null)
+    value = mapped_like(G(v, null), primals)
     tangent = jnp.zeros_like(value) if dv is None else G(dv, null)
     if not is_perturbed(change):
         return value, tangent
@@ -141,6 +143,7 @@ def _inverse_jvp(null: bool, primals: tuple, tangents: tuple) -> tuple[Array, Ar
 
 
 @jax.custom_jvp
+@mapped_like_arguments
 def coefficients(problem: Problem, solution: Solved) -> Array:
     return solution.coef
 
@@ -176,6 +179,7 @@ def _fitted(rows: Rows, coef: Array) -> Array:
 
 
 @jax.custom_jvp
+@mapped_like_arguments
 def residual_sum(problem: Problem, solution: Complete) -> Array:
     return solution.rss
 
@@ -208,6 +212,7 @@ def _residual_sum_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 @jax.custom_jvp
+@mapped_like_arguments
 def inverse_factor(problem: Problem, solution: Solution) -> Array:
     """[F N], whose tangent keeps FF' equal to G and NN' equal to H."""
     B = solution.inverse_factor
