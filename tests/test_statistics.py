@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
+import scipy.stats
 import statsmodels.api as sm
 from truth import assert_near, in_float64, rational, rational_coef, sample, single
 
@@ -68,8 +69,37 @@ def test_a_constant_column_centres_r_squared():
 )
 @pytest.mark.quick
 def test_robust_covariance(ours, theirs, options):
-    want = sm.OLS(MODEL.wendog, MODEL.wexog).fit(cov_type=theirs, cov_kwds=options).cov_params()
-    assert_near(jaxwls.fit(*PADDED, intercept=True, cov=ours).cov, want, 1e-12)
+    want = sm.OLS(MODEL.wendog, MODEL.wexog).fit(cov_type=theirs, cov_kwds=options, use_t=True)
+    got = jaxwls.fit(*PADDED, intercept=True, cov=ours)
+    assert_near((got.cov, got.conf_int()), (want.cov_params(), want.conf_int()), 1e-11)
+    np.testing.assert_allclose(got.pvalues, want.pvalues, rtol=1e-9)
+    assert_near(got.f_statistic, want.f_test(np.eye(4)[1:]).fvalue, 1e-10)
+
+
+def test_two_way_clusters():
+    years = np.arange(30) // 6
+    options = {"cov_type": "cluster", "cov_kwds": {"groups": np.c_[IDS, years]}, "use_t": True}
+    want = sm.OLS(MODEL.wendog, MODEL.wexog).fit(**options)
+    got = jaxwls.fit(X, y, w, intercept=True, cov=jaxwls.Cluster(IDS, years))
+    assert_near(got.cov, want.cov_params(), 1e-11)
+    with np.errstate(invalid="ignore"):  # a variance may be negative
+        errors = np.sqrt(np.diag(want.cov_params()))
+    np.testing.assert_allclose(got.pvalues, 2 * scipy.stats.t.sf(abs(want.params / errors), 4))
+    assert "on 4 degrees of freedom" in got.summary()
+
+
+def test_the_robust_f_of_awkward_designs():
+    def f(design, cov="HC1"):
+        return jaxwls.fit(design, y, w, cov=cov).f_statistic
+
+    ones, want = np.full((30, 1), 3.0), MODEL.fit(cov_type="HC1").fvalue
+    assert_near(f(np.c_[X[:, :1] + 1e6, ones, X[:, 1:], X[:, 2]]), want, 1e-7)
+    uncentred = sm.WLS(y, X, w).fit(cov_type="HC1").fvalue
+    assert_near(f(X), uncentred, 1e-10)
+    assert "uncentred" in jaxwls.fit(X, y, w).summary()
+    # Three slopes need four clusters.
+    few = f(np.c_[ones, X], jaxwls.Cluster(np.arange(30) % np.array([[3], [4]])))
+    assert np.isnan(few).tolist() == [True, False]
 
 
 @pytest.mark.quick

@@ -17,6 +17,9 @@ class Cluster:
 
     Args:
         ids: `(..., n)`: any integers, or labels of any kind in a NumPy array, list or series.
+        second_ids: a second way to cluster the rows, such as years beside firms.
+
+    With G clusters (the smaller G, of two), tests and intervals have G − 1 degrees of freedom.
 
     >>> import jaxwls
     >>> by_site = jaxwls.Cluster(["a", "a", "b", "b"])
@@ -25,6 +28,7 @@ class Cluster:
     """
 
     ids: ArrayLike
+    second_ids: ArrayLike | None = None
 
 
 @jax.tree_util.register_dataclass

@@ -39,8 +39,8 @@ def fit(
 
     Args:
         X, y, w, ridge, intercept, multi_target, check: as for `solve`.
-        cov: "classical", "HC0" to "HC3", `Cluster(ids)`, `NeweyWest(lags)`, or None to leave out
-            all that is p × p.
+        cov: "classical", "HC0" to "HC3", `Cluster(ids)`, `Cluster(ids, second_ids)`,
+            `NeweyWest(lags)`, or None to leave out all that is p × p.
 
     Returns:
         A `Fit` with the batch axes of the arguments.
@@ -63,7 +63,9 @@ def checked_fit(
 ) -> Fit:
     """`rows` are X, y and w as the user passed them, with their labels."""
     if isinstance(cov, Cluster):
-        given, cov = given._replace(clusters=labels.cluster_ids(cov.ids, rows)), None
+        second = None if cov.second_ids is None else labels.cluster_ids(cov.second_ids, rows)
+        given = given._replace(clusters=labels.cluster_ids(cov.ids, rows), second_clusters=second)
+        cov = None
     estimates = eager.run(_fit, given, form, check, cov=covariances.checked(cov))
     return Fit(estimates, frames.column_names(rows["X"]))
 
@@ -71,20 +73,22 @@ def checked_fit(
 @entry_point
 def _fit(given: Data, *, form: Form, cov: str | NeweyWest | None, fast_path_only: bool) -> tuple:
     """If there are `given.clusters`, they take the place of `cov`."""
-    problem, ids = to_problem(given, form, clusters=(given.clusters, 1))
-    kind: Covariance | None = Autocorrelated(cov.lags) if isinstance(cov, NeweyWest) else cov
-    if ids is not None:
-        shapes.per_row("the cluster ids", given.clusters, problem.rows.X)
+    problem, *ways = to_problem(
+        given, form, clusters=(given.clusters, 1), second_clusters=(given.second_clusters, 1)
+    )
+    for ids in jax.tree.leaves((given.clusters, given.second_clusters)):
+        shapes.per_row("the cluster ids", ids, problem.rows.X)
+    ways = jax.tree.leaves(ways)
+    for ids in ways:
         problem = _with_batch_of(ids, problem)
+    kind: Covariance | None = Autocorrelated(cov.lags) if isinstance(cov, NeweyWest) else cov
 
-    def finish(problem: Problem, solution: Complete, ids: jax.Array | None) -> Estimates:
-        return estimate(
-            problem, solution, kind if ids is None else Clustered(ids), form.multi_target
-        )
+    def finish(problem: Problem, solution: Complete, ways: list[jax.Array]) -> Estimates:
+        return estimate(problem, solution, Clustered(ways) if ways else kind, form.multi_target)
 
-    allow_dual = cov is None and ids is None  # a covariance is p × p
+    allow_dual = cov is None and not ways  # a covariance is p × p
     found = with_solution(
-        finish, problem, ids, allow_dual=allow_dual, fast_path_only=fast_path_only
+        finish, problem, ways, allow_dual=allow_dual, fast_path_only=fast_path_only
     )
     return found, verdicts.has_failed(found.status).any()
 

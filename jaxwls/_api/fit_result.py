@@ -86,7 +86,7 @@ class Fit:
 
     @property
     def pvalues(self) -> Array:
-        """Two-sided, from Student's t on `df_resid`."""
+        """Two-sided, from Student's t on `df_resid`, or on G − 1 with G clusters."""
         return self._compute(inference.pvalues)
 
     @property
@@ -101,7 +101,7 @@ class Fit:
 
     @property
     def f_statistic(self) -> Array:
-        """The classical test of all slopes."""
+        """The Wald test of all coefficients but the constant, under the fit's `cov`."""
         return self._compute(inference.f_statistic)
 
     @property

@@ -80,7 +80,11 @@ def summary(fit: Estimates, names: tuple[str, ...] | None, compute: Callable[...
         f"Weighted least squares: {Status(int(status)).name}, nobs {int(fit.nobs)}, rank "
         f"{int(fit.rank)}, df_resid {to_host(fit.df_resid):.6g}"
     )
-    lines = [title if fit.meat is None else f"{title}, robust standard errors"]
+    lines = [title]
+    if fit.robust is not None:
+        lines.append(f"Robust tests, on {to_host(fit.robust.df_test):.6g} degrees of freedom")
+    if not fit.centred:
+        lines.append("R² is uncentred, as the model has no constant")
     for target in np.ndindex(tuple(fit.rss.shape)):
         lines += ["", *(f"target {j}" for j in target)]
         lines += _grid(list(columns), labels, [a[(..., *target)] for a in columns.values()])

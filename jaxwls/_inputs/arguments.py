@@ -17,6 +17,7 @@ class Data(NamedTuple):
     groups: Accepted = None
     Z: Accepted = None
     clusters: Accepted = None
+    second_clusters: Accepted = None
 
 
 def data(

@@ -83,14 +83,13 @@ def _at(array: Array, positions: Array, outside: int) -> Array:
     return jnp.where(inside, jnp.take(array, positions, -1, mode="clip"), outside)
 
 
-def clustered(fitted: Fitted, ids: Array, allowed: float) -> tuple[Array, Array]:
-    """The meat, and the number of clusters that have a row with weight."""
+def clustered(fitted: Fitted, ways: list[Array], allowed: float) -> tuple[Array, Array]:
+    """The meat, and how many clusters have a row with weight. A cluster has one id in each way."""
     rows, n = fitted.rows, fitted.rows.n
-    ids, groups = jnp.broadcast_arrays(ids, fitted.groups)
-    groups, ids, order = lax.sort(
-        (groups, ids, lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1)), num_keys=2
-    )
-    is_new = (groups != jnp.roll(groups, 1, -1)) | (ids != jnp.roll(ids, 1, -1))
+    keys = jnp.broadcast_arrays(fitted.groups, *ways)
+    places = jnp.broadcast_to(jnp.arange(n, dtype=jnp.int32), keys[0].shape)
+    *keys, order = lax.sort((*keys, places), num_keys=len(keys))
+    groups, is_new = keys[0], jnp.stack([key != jnp.roll(key, 1, -1) for key in keys]).any(0)
     numbers = (is_new & (jnp.arange(n) > 0)).cumsum(-1, dtype=jnp.int32)
     size = tile_length(n, fitted.elements, allowed)
 

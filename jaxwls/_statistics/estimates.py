@@ -25,6 +25,12 @@ from .sandwich import Covariance
 ROUNDING_OF_CENTRED_SQUARES = 1e-30
 
 
+class Robust(NamedTuple):
+    meat: Array  # (..., k, P, P): the covariance is rss·F·meat·F'. NaN if it is not defined.
+    df_test: Array
+    constant: Array  # (..., P): marks the constant's column, if the model has one
+
+
 class Estimates(Record):
     """Arrays as users see them: rounded, NaN where a problem failed, k only if `multi_target`."""
 
@@ -45,7 +51,7 @@ class Estimates(Record):
     rank_tolerance: Array
     inverse_factor: DoubleFloat | None  # see `Solution`
     rank_mask: Array | None
-    meat: Array | None  # (..., k, P, P): a robust covariance is rss·F·meat·F'
+    robust: Robust | None
     intercept: bool = static()
     multi_target: bool = static()
 
@@ -60,6 +66,16 @@ class Underlying(NamedTuple):
 def totals_of(problem: Problem) -> Totals:
     """With an intercept, there is no need to look for a constant column."""
     return passes.totals(problem.rows, with_levels=not problem.intercept)
+
+
+def _constant_column(problem: Problem, totals: Totals) -> Array:
+    """A mask of the intercept, or else of the first column that is a nonzero constant."""
+    if problem.intercept:
+        return jnp.broadcast_to(
+            jnp.arange(problem.rows.P) == 0, (*totals.nobs.shape, problem.rows.P)
+        )
+    is_constant = (totals.levels != 0) & jnp.isfinite(totals.levels)
+    return is_constant & (is_constant.cumsum(-1) == 1)
 
 
 def estimate(
@@ -78,19 +94,21 @@ def estimate(
     parameters = masked(output.valid, hat_trace(problem, solution))
     df_resid = jnp.maximum(nobs - parameters, 0) if problem.ridge is None else nobs - parameters
 
-    centred = ((totals.levels != 0) & jnp.isfinite(totals.levels)).any(-1) | problem.intercept
+    constant = _constant_column(problem, totals)
+    centred = constant.any(-1)
     of_mean = totals.weight[..., None] * totals.mean**2
     is_real = totals.centred_squares > ROUNDING_OF_CENTRED_SQUARES * of_mean
     total_squares = masked(is_real, totals.centred_squares) + masked(~centred, of_mean)
 
-    inverse_factor = rank_mask = meat = None
+    inverse_factor = rank_mask = robust = None
     if cov is not None:
         assert isinstance(solution, Solution)
         inverse_factor = split(derivatives.inverse_factor(problem, solution), problem.dtype)
         rank_mask = jnp.broadcast_to(solution.rank_mask, (*batch, problem.rows.P))
         if cov != "classical":
-            sums, is_defined = sandwich.meat(problem, solution, cov, nobs, df_resid)
+            sums, is_defined, df_test = sandwich.meat(problem, solution, cov, nobs, df_resid)
             meat = masked(is_defined, divide(sums, rss[..., None, None]), jnp.nan)
+            robust = Robust(meat.astype(problem.dtype), output.for_all_targets(df_test), constant)
     return Estimates(
         coef=split(output.unrounded(derivatives.coefficients(problem, solution)), problem.dtype),
         status=verdicts.to_status(solution.verdict),
@@ -108,7 +126,7 @@ def estimate(
         rank_tolerance=jnp.broadcast_to(problem.rank_tolerance, batch).astype(jnp.float32),
         inverse_factor=inverse_factor,
         rank_mask=rank_mask,
-        meat=None if meat is None else meat.astype(problem.dtype),
+        robust=robust,
         intercept=problem.intercept,
         multi_target=multi_target,
     )
@@ -137,6 +155,7 @@ class WorkingEstimates:
         root_explained = per_target(stored.root_explained)
         self.explained = root_explained * abs(root_explained)
         self.df_resid = per_problem(stored.df_resid)
+        self.df_test = per_problem(stored.robust.df_test) if stored.robust else self.df_resid
         self.parameters = per_problem(stored.parameters)
         self.centred = per_problem(stored.centred)
         self.log_weight = per_problem(stored.log_weight)
@@ -145,8 +164,9 @@ class WorkingEstimates:
 
     @property
     def meat(self) -> Array | None:
-        meat = self.stored.meat
-        return None if meat is None else finite(to_float64(meat)) * self.rss[..., None, None]
+        if self.stored.robust is None:
+            return None
+        return finite(to_float64(self.stored.robust.meat)) * self.rss[..., None, None]
 
     @property
     def inverse_factor(self) -> Array:

@@ -11,7 +11,7 @@ from .._core.masking import divide, finite, masked, root
 from .._core.problem import rank_tolerance
 from .._jax.float64 import to_float64
 from .._solver.square import log_determinant
-from . import student
+from . import student, wald
 from .estimates import WorkingEstimates
 
 
@@ -21,8 +21,9 @@ def _defined(mask: Array, values: Array) -> Array:
 
 def _has_covariance(fit: WorkingEstimates) -> Array:
     """(..., 1, k)"""
-    meat, defined = fit.stored.meat, fit.df_resid > 0
-    return (defined if meat is None else jnp.isfinite(meat).all((-2, -1)))[..., None, :]
+    if fit.stored.robust is None:
+        return (fit.df_resid > 0)[..., None, :]
+    return jnp.isfinite(fit.stored.robust.meat).all((-2, -1))[..., None, :]
 
 
 def _variance(fit: WorkingEstimates, Z: Array) -> Array:
@@ -38,8 +39,10 @@ def _identified(fit: WorkingEstimates) -> Array:
     return (short_sum(abs(fit.null_basis)) == 0)[..., None] & _has_covariance(fit)
 
 
-def _stderr(fit: WorkingEstimates) -> Array:
-    return root(_variance(fit, fit.range_factor))
+def _stderr(fit: WorkingEstimates) -> tuple[Array, Array]:
+    """And where it is defined. Two-way clusters can give a negative variance."""
+    variance = _variance(fit, fit.range_factor)
+    return root(variance), _identified(fit) & (variance >= 0)
 
 
 def _positive(df: Array) -> Array:
@@ -58,17 +61,19 @@ def cov(fit: WorkingEstimates) -> Array:
 
 
 def stderr(fit: WorkingEstimates) -> Array:
-    return _defined(_identified(fit), _stderr(fit))
+    values, is_defined = _stderr(fit)
+    return _defined(is_defined, values)
 
 
 def tvalues(fit: WorkingEstimates) -> Array:
     exact = jnp.where(fit.coef == 0, jnp.nan, jnp.where(fit.coef > 0, jnp.inf, -jnp.inf))
-    return _defined(_identified(fit), divide(fit.coef, _stderr(fit), exact))
+    errors, is_defined = _stderr(fit)
+    return _defined(is_defined, divide(fit.coef, errors, exact))
 
 
 def pvalues(fit: WorkingEstimates) -> Array:
     t = abs(tvalues(fit))
-    tail = student.two_sided(finite(t), _positive(fit.df_resid)[..., None, :])
+    tail = student.two_sided(finite(t), _positive(fit.df_test)[..., None, :])
     return _defined(~jnp.isnan(t), jnp.where(jnp.isinf(t), 0, tail))
 
 
@@ -79,13 +84,13 @@ def _interval(
     level = to_float64(level)
     possible = (level > 0) & (level < 1)
     alpha = 1 - jnp.where(possible, level, 0.5)
-    t = student.critical_value(alpha, _positive(fit.df_resid))[..., None, :]
+    t = student.critical_value(alpha, _positive(fit.df_test))[..., None, :]
     half = jnp.where(jnp.isfinite(t) & jnp.isfinite(error), finite(t) * finite(error), jnp.inf)
     return _defined(defined & possible, jnp.stack([centre - half, centre + half]))
 
 
 def conf_int(fit: WorkingEstimates, level: Array) -> Array:
-    return _interval(fit, fit.coef, _stderr(fit), _identified(fit), level)
+    return _interval(fit, fit.coef, *_stderr(fit), level)
 
 
 def _new_rows(fit: WorkingEstimates, X: Array) -> tuple[Array, Array]:
@@ -125,7 +130,7 @@ def _prediction_interval(
     outside, terms = (abs(a).sum(-1, keepdims=True) for a in (X @ null, abs(X) @ abs(null)))
     variance = _variance(fit, matmul(X, fit.range_factor))
     error = jnp.where(jnp.isinf(noise), jnp.inf, root(variance + finite(noise)))
-    defined = good & valid & (outside <= tolerance * terms) & _has_covariance(fit)
+    defined = good & valid & (outside <= tolerance * terms) & (variance >= 0) & _has_covariance(fit)
     return _interval(fit, matmul(X, fit.coef), error, defined, level)
 
 
@@ -140,6 +145,8 @@ def adj_r_squared(fit: WorkingEstimates) -> Array:
 
 
 def f_statistic(fit: WorkingEstimates) -> Array:
+    if fit.stored.robust is not None:
+        return _defined(fit.stored.varies & _has_covariance(fit)[..., 0, :], wald.f_statistic(fit))
     terms = fit.parameters - fit.centred
     exact = jnp.where(fit.explained > 0, jnp.inf, jnp.nan)
     value = divide(divide(fit.explained, terms), fit.dispersion, exact)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ HETEROSKEDASTIC = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2}
 
 
 class Clustered(Record):
-    ids: Array  # (..., n), without an axis for the groups
+    ways: list[Array]  # one or two arrays of ids, (..., n), without an axis for the groups
 
 
 class Autocorrelated(Record):
@@ -37,25 +37,42 @@ class Autocorrelated(Record):
 Covariance: TypeAlias = str | Clustered | Autocorrelated  # the string may also be "classical"
 
 
+class Meat(NamedTuple):
+    sums: Array  # (..., k, P, P)
+    is_defined: Array
+    df_test: Array  # the degrees of freedom of tests and intervals
+
+
 def meat(
     problem: Problem, solution: Solution, cov: Covariance, nobs: Array, df_resid: Array
-) -> tuple[Array, Array]:
-    """The meat, (..., k, P, P), and for each problem whether it is defined."""
+) -> Meat:
     F, coef = (
         derivatives.range_factor(problem, solution),
         derivatives.coefficients(problem, solution),
     )
-    fitted, correction = Fitted(problem.rows, F, coef), jnp.ones(())
     if isinstance(cov, str):
-        sums, is_defined = _independent(fitted, HETEROSKEDASTIC[cov])
+        sums, is_defined = _independent(Fitted(problem.rows, F, coef), HETEROSKEDASTIC[cov])
         if cov == "HC1":
-            correction = divide(nobs, df_resid)
-    else:
-        sums, clusters = _dependent(fitted._replace(rows=problem.rows.dense()), cov)
-        is_defined = clusters != 1
-        if isinstance(cov, Clustered):
-            correction = divide(clusters, clusters - 1) * divide(nobs - 1, df_resid)
-    return correction[..., None, None, None] * sums, is_defined & (df_resid > 0)
+            sums = _scaled(sums, divide(nobs, df_resid))
+        return Meat(sums, is_defined & (df_resid > 0), df_resid)
+
+    fitted = Fitted(problem.rows.dense(), F, coef)
+    if isinstance(cov, Autocorrelated):
+        return Meat(_dependent(fitted, cov)[0], df_resid > 0, df_resid)
+
+    def clustered(*ways: Array) -> tuple[Array, Array]:
+        sums, count = _dependent(fitted, Clustered(list(ways)))
+        return _scaled(sums, divide(count, count - 1) * divide(nobs - 1, df_resid)), count
+
+    sums, count = clustered(cov.ways[0])
+    if len(cov.ways) == 2:  # pairs of rows that share both ids would count twice
+        second, second_count = clustered(cov.ways[1])
+        sums, count = sums + second - clustered(*cov.ways)[0], jnp.minimum(count, second_count)
+    return Meat(sums, (count > 1) & (df_resid > 0), jnp.maximum(count - 1, 0))
+
+
+def _scaled(sums: Array, factor: Array) -> Array:
+    return factor[..., None, None, None] * sums
 
 
 def _independent(fitted: Fitted, power: int) -> tuple[Array, Array]:
@@ -78,7 +95,7 @@ def _dependent(fitted: Fitted, cov: Clustered | Autocorrelated) -> tuple[Array, 
         fitted: Fitted, cov: Clustered | Autocorrelated, allowed: float = math.inf
     ) -> tuple[Array, Array]:
         if isinstance(cov, Clustered):
-            sums, count = dependent.clustered(fitted, cov.ids, allowed)
+            sums, count = dependent.clustered(fitted, cov.ways, allowed)
         else:
             sums, count = dependent.bartlett(fitted, cov.lags, allowed), jnp.zeros(())
         return sums, jnp.broadcast_to(count, sums.shape[:-3])
