@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.stats
 import statsmodels.api as sm
 from truth import assert_near, in_float64, rational, rational_coef, sample, single
@@ -103,6 +104,19 @@ def test_the_robust_f_of_awkward_designs():
 
 
 @pytest.mark.quick
+@pytest.mark.parametrize("ridge", [[0.01, 0.01, 0.01], [100, 1, 0]])
+def test_reml_under_a_ridge_is_the_marginal_likelihood(ridge):
+    """Integrate the penalised slopes out, and take the likelihood of the contrasts of the rest."""
+    is_free = np.equal(ridge, 0)
+    free, random = np.c_[np.ones(30), X[:, is_free]], X[:, ~is_free]
+    covariance = np.diag(1 / w) + random / np.compress(~is_free, ridge) @ random.T
+    contrasts = scipy.linalg.null_space(free.T)
+    z, K = contrasts.T @ y, contrasts.T @ covariance @ contrasts
+    density = scipy.stats.multivariate_normal(cov=z @ np.linalg.solve(K, z) / len(z) * K)
+    want = density.logpdf(z) - np.linalg.slogdet(free.T @ free)[1] / 2
+    assert_near(jaxwls.fit(*PADDED, ridge=ridge, intercept=True).reml_log_likelihood, want, 1e-11)
+
+
 def test_diagnostics():
     got, want = (
         jaxwls.diagnostics(*PADDED, intercept=True),

@@ -111,7 +111,7 @@ class Fit:
 
     @property
     def reml_log_likelihood(self) -> Array:
-        """The restricted likelihood."""
+        """The marginal likelihood, with the ridge as a prior. It can be a loss for the ridge."""
         return self._compute(inference.reml_log_likelihood)
 
     @property

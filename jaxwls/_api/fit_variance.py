@@ -23,7 +23,7 @@ class VarianceFit(NamedTuple):
 
     gamma: Array  # (..., m)
     weights: Array  # exp(Zγ), times w if that was given; (..., n)
-    dispersion: Array  # the method's estimate: rss / nobs for "ml", rss / df_resid for "reml"
+    dispersion: Array  # the one that maximises the method's likelihood
     log_likelihood: Array  # the method's, at the optimum
     fit: Fit  # with those weights, treated as known
     converged: Array

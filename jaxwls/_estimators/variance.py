@@ -198,7 +198,10 @@ def _conclude(problem: Problem, Z: Array, optimum: Optimum, method: str) -> Foun
     estimates, unrounded = with_solution(finish, weighted)
     fit, w = WorkingEstimates(unrounded), weighted.rows.weights()
     output = Output(~verdicts.has_failed(estimates.status), problem.dtype, False)
-    dispersion = divide(fit.rss, fit.nobs if method == "ml" else fit.df_resid, jnp.nan)
+    if method == "ml":
+        dispersion = divide(fit.rss, fit.nobs, jnp.nan)
+    else:
+        dispersion = divide(fit.penalised_rss, fit.marginal_count, jnp.nan)
     return Found(
         gamma=output.for_all_targets(gamma),
         weights=output.for_all_targets(jnp.where(w > 0, finite(w) * jnp.exp(shift), w)),

@@ -31,6 +31,14 @@ class Robust(NamedTuple):
     constant: Array  # (..., P): marks the constant's column, if the model has one
 
 
+class Prior(NamedTuple):
+    """A ridge, read as the prior β ~ N(0, φΛ⁺)."""
+
+    root_penalty: Array  # √(β'Λβ)
+    log_determinant: Array  # of Λ's positive part
+    rank: Array
+
+
 class Estimates(Record):
     """Arrays as users see them: rounded, NaN where a problem failed, k only if `multi_target`."""
 
@@ -52,6 +60,7 @@ class Estimates(Record):
     inverse_factor: DoubleFloat | None  # see `Solution`
     rank_mask: Array | None
     robust: Robust | None
+    prior: Prior | None
     intercept: bool = static()
     multi_target: bool = static()
 
@@ -78,6 +87,15 @@ def _constant_column(problem: Problem, totals: Totals) -> Array:
     return is_constant & (is_constant.cumsum(-1) == 1)
 
 
+def _prior(problem: Problem, coef: Array, output: Output) -> Prior:
+    ridge = masked(output.valid, finite(problem.ridge_diagonal()))
+    return Prior(
+        root_penalty=output.per_target(root((ridge[..., None] * coef**2).sum(-2))),
+        log_determinant=output.for_all_targets(jnp.log(jnp.where(ridge > 0, ridge, 1)).sum(-1)),
+        rank=(ridge > 0).sum(-1).astype(jnp.int32),
+    )
+
+
 def estimate(
     problem: Problem,
     solution: Complete,
@@ -91,6 +109,7 @@ def estimate(
     totals = jax.tree.map(lambda a: masked(output.valid, a), totals)
     nobs = totals.nobs if underlying else masked(output.valid, solution.nobs)
     rss = masked(output.valid, derivatives.residual_sum(problem, solution) + leftover)
+    coef = derivatives.coefficients(problem, solution)
     parameters = masked(output.valid, hat_trace(problem, solution))
     df_resid = jnp.maximum(nobs - parameters, 0) if problem.ridge is None else nobs - parameters
 
@@ -110,7 +129,7 @@ def estimate(
             meat = masked(is_defined, divide(sums, rss[..., None, None]), jnp.nan)
             robust = Robust(meat.astype(problem.dtype), output.for_all_targets(df_test), constant)
     return Estimates(
-        coef=split(output.unrounded(derivatives.coefficients(problem, solution)), problem.dtype),
+        coef=split(output.unrounded(coef), problem.dtype),
         status=verdicts.to_status(solution.verdict),
         rank=masked(output.valid, solution.rank_mask.sum(-1)).astype(jnp.int32),
         nobs=nobs.astype(jnp.int32),
@@ -127,6 +146,7 @@ def estimate(
         inverse_factor=inverse_factor,
         rank_mask=rank_mask,
         robust=robust,
+        prior=None if problem.ridge is None else _prior(problem, coef, output),
         intercept=problem.intercept,
         multi_target=multi_target,
     )
@@ -161,6 +181,14 @@ class WorkingEstimates:
         self.log_weight = per_problem(stored.log_weight)
         self.nobs = self.df_resid + self.parameters  # `stored.nobs` stops at 2³¹ − 1
         self.dispersion = divide(self.rss, self.df_resid)
+
+        # Of the marginal likelihood: the rows less the directions with a flat prior.
+        self.marginal_count = jnp.round(self.nobs) - per_problem(stored.rank)
+        self.penalised_rss, self.log_determinant_of_ridge = self.rss, jnp.zeros(())
+        if stored.prior is not None:
+            self.marginal_count += per_problem(stored.prior.rank)
+            self.penalised_rss += per_target(stored.prior.root_penalty) ** 2
+            self.log_determinant_of_ridge = per_problem(stored.prior.log_determinant)
 
     @property
     def meat(self) -> Array | None:

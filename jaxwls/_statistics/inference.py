@@ -153,22 +153,23 @@ def f_statistic(fit: WorkingEstimates) -> Array:
     return _defined((terms > 0) & (fit.df_resid > 0) & fit.stored.varies, value)
 
 
-def _profiled(fit: WorkingEstimates, count: Array) -> Array:
-    """The log-likelihood at dispersion = rss / count. An exact fit makes it infinite."""
-    exact = (fit.rss == 0) | (fit.df_resid <= 0)
-    variance = jnp.where(exact, 1, divide(fit.rss, count, 1))
+def _profiled(fit: WorkingEstimates, squares: Array, count: Array) -> Array:
+    """The log-likelihood at dispersion = squares / count. An exact fit makes it infinite."""
+    exact = (squares == 0) | (fit.df_resid <= 0)
+    variance = jnp.where(exact, 1, divide(squares, count, 1))
     value = (fit.log_weight - count * (jnp.log(2 * jnp.pi * variance) + 1)) / 2
     return _defined(count > 0, jnp.where(exact, jnp.inf, value))
 
 
 def log_likelihood(fit: WorkingEstimates) -> Array:
-    return _profiled(fit, fit.nobs)
+    return _profiled(fit, fit.rss, fit.nobs)
 
 
 def reml_log_likelihood(fit: WorkingEstimates) -> Array:
     # The null basis is orthonormal, so det([F N])² is the inverse of the pseudo-determinant.
     factor = masked(fit.output.valid, fit.inverse_factor, jnp.eye(fit.coef.shape[-2]))
-    return _profiled(fit, fit.df_resid) + log_determinant(factor)[..., None]
+    volumes = log_determinant(factor)[..., None] + fit.log_determinant_of_ridge / 2
+    return _profiled(fit, fit.penalised_rss, fit.marginal_count) + volumes
 
 
 def aic(fit: WorkingEstimates) -> Array:
