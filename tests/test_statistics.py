@@ -128,6 +128,31 @@ def test_diagnostics():
     assert not np.any([a[30:] for a in got[2:]])
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_gross_outlier_is_right_or_infinite(dtype):
+    sentinels = np.array([1e2, -1e3, 1e4, 1e5, 1e6, -1e8, 1e20])
+    designs = np.stack([X, X + np.array([2000, 0, 0])]).astype(dtype)[:, None]
+    targets, weights = (
+        np.where(np.arange(30) == 0, sentinels[:, None], y).astype(dtype),
+        w.astype(dtype),
+    )
+    found = jaxwls.diagnostics(designs, targets, weights, intercept=True).studentized[..., 0]
+    for design, got in zip(designs[:, 0].astype(float), found, strict=True):
+        design = sm.add_constant(design - design.mean(0))
+        rest = sm.WLS(targets[0, 1:].astype(float), design[1:], weights[1:].astype(float)).fit()
+        new = rest.get_prediction(design[:1], weights=weights[:1].astype(float))
+        want = (sentinels - new.predicted_mean) / new.se_obs
+        assert np.isfinite(got[0])
+        np.testing.assert_allclose(got, np.where(np.isinf(got), np.inf * want, want), rtol=1e-4)
+
+
+def test_an_exact_fit_has_no_outliers():
+    for dtype in (np.float32, np.float64):
+        targets = np.stack([X @ [1, 2, 3], np.full(30, 3.3)]).astype(dtype)
+        found = jaxwls.diagnostics(X.astype(dtype), targets, intercept=True)
+        assert np.isnan([found.studentized, found.cooks_distance]).all()
+
+
 @pytest.mark.parametrize("p", [3, 70])
 def test_leave_one_out_equals_refitting_in_value_and_gradient(p):
     args = single(*sample(1, 8, p), 0.7)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._core.groups import ungrouped
 from .._core.layouts import dense
@@ -16,6 +16,14 @@ from .._kernels import passes
 from .._kernels.portable.sums import fitted_values
 from .._kernels.tolerances import LEAST_ONE_MINUS_LEVERAGE
 from .._solver import derivatives
+from .noise import rounding
+
+# The rss without a row is a difference. Below this share of the whole rss it has less than four
+# digits left in float64, and the row's studentized residual is given as infinite.
+LEAST_RSS_SHARE = 1e-10
+# For float32 results the solver may stop at an error of 1e-8, though it is mostly far smaller. So
+# the share is this many times the error that the residuals show, but never more than 1e-8 needs.
+ERROR_MARGIN, MOST_RSS_SHARE = 1e5, 1e-3
 
 
 class Influence(NamedTuple):
@@ -75,6 +83,18 @@ def influence(problem: Problem, solution: Complete) -> Influence:
     return accelerated(_influence, in_float64, problem, solution)
 
 
+def _checked_rss(rss: Array, e: Array, w: Array, h: Array, hat_trace: Array) -> tuple[Array, Array]:
+    """The rss from the residuals themselves, and the least share of it that means anything."""
+    direct = (w * e**2).sum(-2, keepdims=True)
+    # Under very heavy rows, whose residuals are only rounding, the solver's is the right one.
+    error = divide(abs(direct - rss), rss)
+    better = jnp.where(error < 1e-6, direct, rss)
+    error += abs(h.sum(-2, keepdims=True) - hat_trace)
+    return better, jnp.clip(
+        ERROR_MARGIN * lax.stop_gradient(error), LEAST_RSS_SHARE, MOST_RSS_SHARE
+    )
+
+
 def _influence(problem: Problem, solution: Complete) -> Influence:
     parameters = hat_trace(problem, solution)[..., None, None]
     leverage, fitted = _leverage_and_fitted(problem, solution)
@@ -88,8 +108,17 @@ def _influence(problem: Problem, solution: Complete) -> Influence:
     can_leave = 1 - h > LEAST_ONE_MINUS_LEVERAGE
     one_minus_h = jnp.where(can_leave, 1 - h, 0)
     loo = divide(e, one_minus_h)
-    variance_without = divide(rss - w * e * loo, df_resid - 1)
-    deviation = root(variance_without * one_minus_h / w)
+    least_share = jnp.full((), LEAST_RSS_SHARE)
+    if problem.is_single:
+        rss, least_share = _checked_rss(rss, jnp.where(is_present, e, 0), w, h, parameters)
+    rss_without = rss - w * e * loo
+    deviation = root(divide(rss_without, df_resid - 1) * one_minus_h / w)
+    is_gross = rss_without <= least_share * rss
+    studentized = jnp.where(is_gross, jnp.where(e < 0, -jnp.inf, jnp.inf), divide(e, deviation))
+    # Of an exact fit, the residuals are only the rounding of y.
+    size = jnp.where(is_present, abs(problem.rows.targets()), 0).max(-2, keepdims=True, initial=0)
+    largest = jnp.where(is_present, abs(e), 0).max(-2, keepdims=True, initial=0)
+    has_scatter = largest > rounding(problem.dtype) * size
     cooks_scale = parameters * divide(rss, df_resid)
 
     def shown(values: Array, is_defined: Array) -> Array:
@@ -100,6 +129,8 @@ def _influence(problem: Problem, solution: Complete) -> Influence:
         residuals=residuals,
         leverage=leverage,
         loo_residuals=shown(loo, can_leave),
-        studentized=shown(divide(e, deviation), deviation > 0),
-        cooks_distance=shown(divide(w * loo**2 * h, cooks_scale), can_leave & (cooks_scale > 0)),
+        studentized=shown(studentized, can_leave & (df_resid > 1) & has_scatter),
+        cooks_distance=shown(
+            divide(w * loo**2 * h, cooks_scale), can_leave & (cooks_scale > 0) & has_scatter
+        ),
     )
