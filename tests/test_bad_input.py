@@ -85,3 +85,11 @@ def test_failed_problems_touch_no_other(p, shared):
     assert np.flatnonzero(np.asarray(fit.status) == jaxwls.Status.INVALID_INPUT).tolist() == failing
     assert np.isnan(np.asarray(fit.coef)[failing]).all()
     assert_near((*got, fit.coef[::4]), (*want, healthy.coef[::4]), 1e-6)
+
+
+def test_ids_far_beyond_the_rows_are_refused():
+    X, y, days = np.ones((4, 1)), np.arange(4.0), 20240101 + np.arange(4) // 2
+    with pytest.raises(ValueError, match=r"20,240,102 but has 4 rows.*numpy\.unique"):
+        jaxwls.grouped(X, y, groups=days)
+    numbered = np.unique(days, return_inverse=True)[1]
+    np.testing.assert_allclose(jaxwls.grouped(X, y, groups=numbered).coef, [[0.5], [2.5]])

@@ -26,7 +26,7 @@ def grouped(
         X, y, w, ridge, intercept, multi_target, check: as for `solve`. All groups have one ridge.
         groups: `(..., n)` ids from 0 to `num_groups − 1`, in any order. A group may be empty.
         num_groups: by default, one more than the largest id on a row with weight. It must be given
-            if `groups` is traced.
+            if `groups` is traced, or if it exceeds n by more than 100,000.
         cov: as for `fit`.
 
     Returns:

@@ -6,6 +6,10 @@ from . import frames
 from .kinds import Accepted, accept, is_known, to_host
 from .options import whole_number
 
+# Ids this far beyond the number of rows are names, such as dates, and would fill memory with empty
+# fits. Five-digit codes still pass.
+MOST_SPARE_GROUPS = 100_000
+
 
 def _as_labels(name: str, value: Accepted, rows: dict[str, object]) -> Accepted:
     """Ids for the `rows`, without turning integers into floats."""
@@ -50,4 +54,11 @@ def _count(ids: Accepted, w: Accepted) -> int:
     ids = to_host(ids)
     if w is not None and is_known(w) and np.shape(w)[-1:] == ids.shape[-1:]:
         ids = np.where(to_host(w) != 0, ids, 0)  # padding adds no group
-    return max(int(ids.max(initial=0)), 0) + 1
+    largest, rows = int(ids.max(initial=0)), ids.shape[-1] if ids.ndim else 0
+    if largest >= rows + MOST_SPARE_GROUPS:
+        raise ValueError(
+            f"groups holds the id {largest:,} but has {rows:,} rows, and each id from 0 gets a "
+            "fit. Number the groups with numpy.unique(groups, return_inverse=True)[1], or pass "
+            "num_groups if you want that many"
+        )
+    return largest + 1
