@@ -17,7 +17,7 @@ import jaxwls
 
 def run(script, **environment):
     command, environment = [sys.executable, "-c", script], os.environ | environment
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -108,3 +108,27 @@ print(LANES)
 """
     generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "JAX_PLATFORMS": "cpu"}
     assert run(script, NUMBA_CACHE_DIR=str(tmp_path), **generic) == "4\n"
+
+
+WEIGHTED_MEAN = (
+    "import jaxwls; print(jaxwls.solve([[1], [1], [1]], [2, 4, 10], [1, 2, 1]).round(9))"
+)
+
+
+def test_a_truncated_kernel_cache_heals(tmp_path):
+    environment = {"NUMBA_CACHE_DIR": str(tmp_path), "JAX_PLATFORMS": "cpu"}
+    run(WEIGHTED_MEAN, **environment)
+    # Two small functions are enough: one with its index cut, and one with its code.
+    damaged = [*tmp_path.rglob("*._help_*.nbi"), *tmp_path.rglob("*._handle_*.nbc")]
+    assert len(damaged) == 2
+    for file in damaged:
+        file.write_bytes(file.read_bytes()[:40])
+    assert run(WEIGHTED_MEAN, **environment) == "[5.]\n"
+    assert all(file.stat().st_size > 40 for file in damaged)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="limits the size of files")
+def test_a_full_disk_only_costs_the_cache(tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64)); "
+    environment = {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
+    assert run(limit + WEIGHTED_MEAN, JAX_PLATFORMS="cpu", **environment) == "[5.]\n"

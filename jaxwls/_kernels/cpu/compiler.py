@@ -8,6 +8,7 @@ import contextlib
 import functools
 import gc
 import hashlib
+import pickle
 import typing
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any
 import llvmlite.binding
 import numba
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 
 from .simd import INT, Pointer, call, doubles, instruction
@@ -68,9 +70,17 @@ def compiled(function: Callable) -> CFunc:
     build = functools.partial(cfunc, result(*args), _nrt=False, error_model="numpy")
     with _collector_paused():
         try:
-            return build(cache=True)(function)
-        except RuntimeError:  # no folder is writable
+            return _through_disk_cache(function, build(cache=True))
+        except (RuntimeError, OSError):  # no folder is writable, or the disk is full
             return build()(function)
+
+
+def _through_disk_cache(function: Callable, build: Callable[[Callable], CFunc]) -> CFunc:
+    try:
+        return build(function)
+    except (EOFError, pickle.UnpicklingError):  # a file was cut short
+        FunctionCache(function).flush()
+        return build(function)
 
 
 def routine(function: Callable[..., int]) -> Callable[..., int]:
