@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,9 @@ from truth import assert_near, sample, single
 
 import jaxwls
 from jaxwls._kernels.cpu import ffi_structs
+from jaxwls._kernels.cpu.calls import Output, Result, launch, unpack
+from jaxwls._kernels.cpu.handler import FINISHED, NO_MEMORY
+from jaxwls._kernels.cpu.simd import allocate, is_null, release
 
 
 @pytest.fixture(autouse=True)
@@ -85,8 +89,8 @@ FIELDS = {
     "Buffer": "dtype=DTYPE data=DATA rank=RANK dims=DIMS",
     "Metadata_Extension": "extension_base.type=KIND metadata=METADATA",
     "Metadata": "api_version.major_version=MAJOR api_version.minor_version=MINOR traits=TRAITS",
-    "Api": "XLA_FFI_Error_Destroy=DESTROY_ERROR XLA_FFI_ThreadPool_Schedule=SCHEDULE "
-    "XLA_FFI_ThreadPool_NumThreads=THREADS",
+    "Api": "XLA_FFI_Error_Create=CREATE_ERROR XLA_FFI_Error_Destroy=DESTROY_ERROR "
+    "XLA_FFI_ThreadPool_Schedule=SCHEDULE XLA_FFI_ThreadPool_NumThreads=THREADS",
 }
 
 
@@ -103,3 +107,47 @@ def test_offsets_match_jaxlibs_header():
     command = ["cc", "-fsyntax-only", "-I", jax.ffi.include_dir(), "-x", "c", "-"]
     run = subprocess.run(command, input=source, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("  void* data;\n  int64_t rank;", "  int64_t rank;\n  void* data;", "Buffer"),
+        ("  _XLA_FFI_API_STRUCT_FIELD(XLA_FFI_Stream_Get);", "", "Api"),
+        ("XLA_FFI_API_MAJOR 0", "XLA_FFI_API_MAJOR 1", "API_MAJOR"),
+    ],
+)
+def test_a_changed_header_is_refused(old, new, named):
+    header = ffi_structs.installed_header()
+    ffi_structs.require_known_layout(header)
+    with pytest.raises(RuntimeError, match=f"XLA_FFI_{named},.*portable"):
+        ffi_structs.require_known_layout(header.replace(old, new))
+
+
+class Greedy(NamedTuple):
+    count: int
+    out: Output
+
+
+def allocate_for_the_last(frame: int, begin: int, end: int) -> int:
+    call = unpack(frame, Greedy)
+    memory = allocate(call.count if end == call.out.problems else 1)
+    if is_null(memory):
+        return NO_MEMORY
+    release(memory)
+    return FINISHED
+
+
+@pytest.mark.parametrize("problems", [1, 1000])
+def test_a_task_without_memory_raises(problems):
+    def run(count):
+        call = Greedy(count, Result((1,)))
+        with jax.enable_x64(True):
+            done = jax.jit(
+                lambda: launch(allocate_for_the_last, call, (problems,), cycles=10**6).out
+            )
+            return done().block_until_ready()
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"RESOURCE_EXHAUSTED.*scratch"):
+        run(2**58)
+    assert run(8).shape == (problems, 1)

@@ -15,7 +15,7 @@ from .. import passes
 from ..results import RowTangents, ScoreCotangents, Wanted
 from .buffers import entry
 from .calls import Input, Output, Result, launch, split_count, unpack
-from .handler import schedule
+from .handler import FINISHED, NO_MEMORY, schedule
 from .in_lanes import HEIGHT, from_lanes, locate, locate_lanes, to_lanes
 from .product import DENSE, multiply
 from .row_buffers import RowArguments, open_rows, part_of, row_arguments, row_range
@@ -30,6 +30,7 @@ from .simd import (
     as_doubles,
     as_vectors,
     inlined,
+    is_null,
     jitable,
     leading,
     load,
@@ -133,7 +134,7 @@ def _emit(out: Array, source: Pointer, stride: int, rows: int, columns: int) -> 
         _rounded(out, source, stride, rows, columns)
 
 
-def backward_by_tiles(frame: int, begin: int, end: int) -> None:
+def backward_by_tiles(frame: int, begin: int, end: int) -> int:
     """A unit is a range of one problem's rows; or, if `run` problems share X, a range of those.
 
     It then leaves the sum of their dX, and of their dw if they share w too.
@@ -145,6 +146,8 @@ def backward_by_tiles(frame: int, begin: int, end: int) -> None:
     row_length, terms, summed = padded(3 * k), padded(p), padded(n) if run > 1 else 0
     sizes = (P + H) * row_length + 3 * k * terms + H * (k + 2) + LANES
     memory = allocate(scratch_size(L) + sizes + summed * (terms + 1))
+    if is_null(memory):
+        return NO_MEMORY
     S = carve(memory, L)
     left = S.end + (P + H) * row_length
     w = left + 3 * k * terms
@@ -198,14 +201,17 @@ def backward_by_tiles(frame: int, begin: int, end: int) -> None:
         if call.sums_dw:
             _emit(skip(call.dw.array, unit * n), dw_sum, 0, 1, n)
     release(memory)
+    return FINISHED
 
 
-def backward_in_lanes(frame: int, begin: int, end: int) -> None:
+def backward_in_lanes(frame: int, begin: int, end: int) -> int:
     """For narrow problems with one target and their own X, one problem in each lane."""
     call = unpack(frame, Call)
     data = open_rows(call.rows, call.dy)
     n, p, ones, P = data.n, data.L.p, data.L.ones, data.L.P
     memory = allocate(LANES * (3 + 4 * padded(P) + HEIGHT * (p + 2)))
+    if is_null(memory):
+        return NO_MEMORY
     coef = as_vectors(memory) + 3
     u, t, h, w = coef + padded(P), coef + 2 * padded(P), coef + 3 * padded(P), coef + 4 * padded(P)
     y, X, constant = w + HEIGHT, w + 2 * HEIGHT, 1.0 if ones else 0.0
@@ -237,6 +243,7 @@ def backward_in_lanes(frame: int, begin: int, end: int) -> None:
             if call.dw.size:
                 from_lanes(skip(call.dw.array, place), w, n, count, rows)
     release(memory)
+    return FINISHED
 
 
 def _shared_axes(shape: tuple[int, ...], batch: tuple[int, ...]) -> list[int]:

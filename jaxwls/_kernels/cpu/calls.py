@@ -1,7 +1,9 @@
 """Call a Numba function from JAX, with arguments that both sides know by name.
 
-A *task* is `task(frame, begin, end)`, and does the units of work from `begin` to `end`. Its
-arguments are a named tuple, whose fields are `Input`, `Output`, int, float, bool, or such tuples.
+A *task* is `task(frame, begin, end)`, which does the units of work from `begin` to `end` and
+returns `FINISHED` or `NO_MEMORY`. Its arguments are a named tuple, whose fields are `Input`,
+`Output`, int, float, bool, or such tuples.
+
 `launch` takes that tuple with arrays in it, and `unpack` gives the task the same with `Buffer`s.
 """
 

@@ -20,6 +20,7 @@ from .accumulate import PLAIN, PRECONDITIONED, RESIDUALS, Spacing, accumulate, s
 from .buffers import Buffer, entry
 from .bundles import dot, inflations
 from .calls import Input, launch, split_count, unpack
+from .handler import FINISHED, NO_MEMORY
 from .row_buffers import (
     ANY_ROWS,
     RowArguments,
@@ -39,6 +40,7 @@ from .simd import (
     as_vectors,
     bits,
     inlined,
+    is_null,
     jitable,
     lane,
     leading,
@@ -274,12 +276,14 @@ def _scatter(out: Buffer, source: Pointer, verdict: Lanes, first: int, count: in
             i += 1
 
 
-def solve_stack(frame: int, begin: int, end: int) -> None:
+def solve_stack(frame: int, begin: int, end: int) -> int:
     call = unpack(frame, Call)
     data, out = open_rows(call.rows, call.out.coef), call.out
     P, k = data.L.P, data.L.k
     registers = 3 * P * (P + k) + 2 * (P + k) + 1 + in_lanes.ADDRESS_REGISTERS
     memory = allocate(scratch_size(data.L) + LANES * registers + in_lanes.SCRATCH)
+    if is_null(memory):
+        return NO_MEMORY
     S = carve(memory, data.L)
     B = _bundle(S.end, P, k)
     for first in range(begin, end, LANES):
@@ -306,6 +310,7 @@ def solve_stack(frame: int, begin: int, end: int) -> None:
                 for i in range(P):
                     rank_mask[b * P + i] = lane(B.diagonal[i], b) != 0
     release(memory)
+    return FINISHED
 
 
 def _applies(rows: Rows, ridge: Array | None, **_: object) -> bool:

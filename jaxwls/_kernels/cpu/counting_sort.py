@@ -9,6 +9,7 @@ from jax import Array
 from .. import passes
 from ..results import Queue, SortedIds
 from .calls import Input, Output, Result, launch, unpack
+from .handler import FINISHED
 from .simd import as_ints
 
 
@@ -18,7 +19,7 @@ class Call(NamedTuple):
     ends: Output
 
 
-def counting_sort(frame: int, begin: int, end: int) -> None:
+def counting_sort(frame: int, begin: int, end: int) -> int:
     call = unpack(frame, Call)
     n, count = call.ids.size, call.ends.size
     for problem in range(begin, end):
@@ -35,6 +36,7 @@ def counting_sort(frame: int, begin: int, end: int) -> None:
         for i in range(n):
             order[ends[ids[i]]] = i
             ends[ids[i]] += 1
+    return FINISHED
 
 
 @passes.sort_ids.kernel("cpu")

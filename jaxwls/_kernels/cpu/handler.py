@@ -11,6 +11,7 @@ import jax
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from . import ffi_structs as ffi
 from .buffers import from_frame, settings_buffer
@@ -29,17 +30,19 @@ from .simd import (
     call,
     inlined,
     instruction,
+    is_null,
     jitable,
     release,
     skip,
     word,
 )
 
-Task: TypeAlias = Callable[[int, int, int], None]
+Task: TypeAlias = Callable[[int, int, int], int]
+FINISHED, NO_MEMORY = range(2)  # what a task returns
 
 # The words that a call's threads share. Each counter has a cache line of its own.
 FRAME, TASK, UNITS, GRAIN = range(4)
-NEXT, DONE, OWNERS, REQUEST = 8, 16, 24, 32
+NEXT, DONE, FAILURES, OWNERS, REQUEST = 8, 16, 24, 32, 40
 # The words of a request to XLA: a header, and then its own fields.
 SIZE, EXTENSION, SUBJECT, FIRST, SECOND, ANSWER = range(6)
 
@@ -80,21 +83,25 @@ _fetch_add = instruction(types.int64)(lambda b, at, step: b.atomic_rmw("add", at
 
 
 @jitable
-def _share_work(shared: Pointer, wait: bool) -> None:
+def _share_work(shared: Pointer, wait: bool) -> bool:
+    """Whether no unit has failed so far."""
     frame, task, units, grain = shared[FRAME], shared[TASK], shared[UNITS], shared[GRAIN]
     while True:
         begin = _fetch_add(shared + NEXT, grain)
         if begin >= units:
             break
         end = min(begin + grain, units)
-        _invoke(task, frame, begin, end)
+        if _invoke(task, frame, begin, end) != FINISHED:
+            _fetch_add(shared + FAILURES, 1)
         _fetch_add(shared + DONE, end - begin)
     # The caller waits for units that were taken, never for a thread to start, so a busy pool
     # cannot deadlock. A late helper finds no work, and the last owner frees the shared words.
     while wait and _fetch_add(shared + DONE, 0) < units:
         _yield_thread()
+    failures = _fetch_add(shared + FAILURES, 0)
     if _fetch_add(shared + OWNERS, -1) == 1:
         release(shared)
+    return failures == 0
 
 
 def _help(shared: int) -> None:
@@ -114,6 +121,17 @@ def _ask_xla(frame: int, function: int, request: Pointer, last: int) -> bool:
     return error == 0
 
 
+@instruction(types.int64)
+def _no_memory_error(b: Builder, create_error: Value) -> Value:
+    """The request is on the stack, as the heap has just refused."""
+    text = cgutils.make_bytearray(b"jaxwls ran out of memory for a kernel's scratch space\0")
+    message = b.ptrtoint(cgutils.global_constant(b.module, "no_memory", text), INT)
+    fields = [INT(8 * (FIRST + 1)), INT(0), message, INT(ffi.RESOURCE_EXHAUSTED)]
+    request = cgutils.alloca_once_value(b, cgutils.pack_array(b, fields))
+    signature = ir.FunctionType(INT, [request.type])
+    return b.call(b.inttoptr(create_error, signature.as_pointer()), [request])
+
+
 @jitable
 def _ask_for_huge_pages(frame: int) -> None:
     """Faulting in a large result by 4 KB pages takes longer than filling it."""
@@ -125,7 +143,7 @@ def _ask_for_huge_pages(frame: int) -> None:
 
 
 def _handle(frame: int, task: int, helper: int) -> int:
-    """Returns a null error."""
+    """Returns the address of an error of XLA's, or 0."""
     extension = word(frame, ffi.EXTENSION)
     if extension and as_ints(extension + ffi.KIND)[0] == ffi.METADATA_QUERY:
         metadata = word(extension, ffi.METADATA)
@@ -136,25 +154,31 @@ def _handle(frame: int, task: int, helper: int) -> int:
     parts, grain = schedule(frame)
     units = from_frame(frame, ffi.RESULTS, 0).problems * parts
     if units <= grain:
-        _invoke(task, frame, 0, units)
-        return 0
+        finished = _invoke(task, frame, 0, units) == FINISHED
+    else:
+        finished = _run_on_pool(frame, task, helper, units, grain)
+    return 0 if finished else _no_memory_error(word(word(frame, ffi.API), ffi.CREATE_ERROR))
 
+
+@jitable
+def _run_on_pool(frame: int, task: int, helper: int, units: int, grain: int) -> bool:
     _ask_for_huge_pages(frame)
     shared = as_words(allocate(REQUEST + ANSWER + 1))
+    if is_null(shared):
+        return False
     request = shared + REQUEST
     request[FIRST], request[ANSWER] = _address(request + ANSWER), 1
     _ask_xla(frame, ffi.THREADS, request, FIRST)
     threads = max(1, min(request[ANSWER], -(-units // grain)))
     shared[FRAME], shared[TASK], shared[UNITS] = frame, task, units
     shared[GRAIN] = grain * max(1, units // (grain * TURNS_PER_THREAD * threads))
-    shared[NEXT], shared[DONE], shared[OWNERS] = 0, 0, 1
+    shared[NEXT], shared[DONE], shared[FAILURES], shared[OWNERS] = 0, 0, 0, 1
     for _ in range(threads - 1):
         _fetch_add(shared + OWNERS, 1)
         request[FIRST], request[SECOND] = helper, _address(shared)
         if not _ask_xla(frame, ffi.SCHEDULE, request, SECOND):
             _fetch_add(shared + OWNERS, -1)
-    _share_work(shared, True)
-    return 0
+    return _share_work(shared, True)
 
 
 _lock = threading.Lock()
@@ -166,6 +190,8 @@ def register(target: str, task: Task) -> None:
     with _lock:
         if target in _entries:
             return
+        if not _entries:
+            ffi.require_known_layout(ffi.installed_header())
         link_routines()
         handle, run, helper = (compiled(function).address for function in (_handle, task, _help))
 

@@ -10,6 +10,7 @@ from .. import passes
 from ..results import PivotedQR
 from .buffers import trailing_size
 from .calls import Input, Output, Result, launch, unpack
+from .handler import FINISHED, NO_MEMORY
 from .simd import (
     LANES,
     Pointer,
@@ -21,6 +22,7 @@ from .simd import (
     bits,
     first_set,
     inlined,
+    is_null,
     largest,
     leading,
     maximum,
@@ -80,13 +82,15 @@ def _invert(call: Call, problem: int, top: Pointer, order: Pointer, inverse: Poi
             write(call.inverse.array, (problem * P + t) * P + i, P - i, value)
 
 
-def householder_qr(frame: int, begin: int, end: int) -> None:
+def householder_qr(frame: int, begin: int, end: int) -> int:
     """Works on a copy of A that lies by columns, each padded to whole registers."""
     call = unpack(frame, Call)
     P, m, q = call.P, trailing_size(call.A, 0), trailing_size(call.A, 1)
     height, width = padded(m), padded(P)
     registers = height // LANES
     memory = allocate((q + 2) * height + P * width + q)
+    if is_null(memory):
+        return NO_MEMORY
     v, taken, inverse = memory + q * height, memory + (q + 1) * height, memory + (q + 2) * height
     sizes, V = inverse + P * width, as_vectors(v)
     for problem in range(begin, end):
@@ -135,6 +139,7 @@ def householder_qr(frame: int, begin: int, end: int) -> None:
         if call.inverse.size:
             _invert(call, problem, top, order, inverse)
     release(memory)
+    return FINISHED
 
 
 @passes.pivoted_qr.kernel("cpu", applies=lambda A, *, P, invert: P > 0)

@@ -13,6 +13,7 @@ from ..results import Moments
 from .accumulate import PLAIN, PRECONDITIONED, RESIDUALS, SCORES, Spacing, accumulate, set_transform
 from .buffers import entry
 from .calls import Input, Output, Result, launch, split_count, unpack
+from .handler import FINISHED, NO_MEMORY
 from .row_buffers import (
     ANY_ROWS,
     RowArguments,
@@ -22,7 +23,7 @@ from .row_buffers import (
     row_arguments,
     row_range,
 )
-from .simd import allocate, as_doubles, release
+from .simd import allocate, as_doubles, is_null, release
 from .tiles import carve, scratch_size, tile_shape
 
 LEAST_TARGETS_PER_CHUNK = 256  # and 8P, so that summing X'WX again for each chunk costs little
@@ -43,12 +44,14 @@ class Call(NamedTuple):
     nobs: Output
 
 
-def add_moments(frame: int, begin: int, end: int) -> None:
+def add_moments(frame: int, begin: int, end: int) -> int:
     call = unpack(frame, Call)
     data, mode = open_rows(call.rows, call.gram), call.mode
     P, k = data.L.P, data.L.k
     L = tile_shape(data.L.ones, data.L.p, call.chunk)
     memory = allocate(scratch_size(L))
+    if is_null(memory):
+        return NO_MEMORY
     S = carve(memory, L)
     for unit in range(begin, end):
         split, first = unit // call.chunks, unit % call.chunks * call.chunk
@@ -77,6 +80,7 @@ def add_moments(frame: int, begin: int, end: int) -> None:
                 for i in range(P):
                     cross[i * k + j] = S.moments[(P + j) * L.width + i]
     release(memory)
+    return FINISHED
 
 
 def _sums(rows: Rows, mode: int, F: Array | None, coef: Array | None) -> Moments:

@@ -11,7 +11,7 @@ from ..results import Projections
 from .accumulate import Spacing, set_transform, squared_lengths
 from .buffers import entry
 from .calls import Input, Output, Result, launch, split_count, unpack
-from .handler import schedule
+from .handler import FINISHED, NO_MEMORY, schedule
 from .product import DENSE, multiply
 from .row_buffers import (
     PLAIN_ROWS,
@@ -22,7 +22,7 @@ from .row_buffers import (
     row_arguments,
     row_range,
 )
-from .simd import allocate, as_doubles, release
+from .simd import allocate, as_doubles, is_null, release
 from .tiles import carve, fill, scratch_size
 
 
@@ -34,11 +34,13 @@ class Call(NamedTuple):
     fitted: Output
 
 
-def project_rows(frame: int, begin: int, end: int) -> None:
+def project_rows(frame: int, begin: int, end: int) -> int:
     call, parts = unpack(frame, Call), schedule(frame).parts
     data = open_rows(call.rows, call.fitted)
     L, P = data.L, data.L.P
     memory = allocate(scratch_size(L))
+    if is_null(memory):
+        return NO_MEMORY
     S = carve(memory, L)
     for unit in range(begin, end):
         problem = unit // parts
@@ -57,6 +59,7 @@ def project_rows(frame: int, begin: int, end: int) -> None:
                 for i in range(count):
                     fitted[i * L.k + j] = -S.spare[i * L.stride + P + j]
     release(memory)
+    return FINISHED
 
 
 # For one row to a problem, as `ungrouped` makes, laying out F would be all of the work.

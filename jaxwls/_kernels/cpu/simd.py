@@ -351,11 +351,16 @@ def padded(b: Builder, count: Value) -> Value:
 
 @instruction(doubles)
 def allocate(b: Builder, count: Value) -> Value:
-    """Scratch for `count` doubles on a cache line boundary, with the block's address before it."""
+    """Scratch for `count` doubles on a cache line boundary, or null if there is no memory."""
     block = call(b, "malloc", cgutils.voidptr_t, b.add(b.mul(count, INT(8)), INT(192)))
     start = b.and_(b.add(b.ptrtoint(block, INT), INT(64)), INT(-64))
-    b.store(block, b.inttoptr(b.sub(start, INT(8)), block.type.as_pointer()))
-    return b.inttoptr(start, DOUBLE.as_pointer())
+    is_found = cgutils.is_not_null(b, block)
+    with b.if_then(is_found):  # `release` finds the block's address before the scratch
+        b.store(block, b.inttoptr(b.sub(start, INT(8)), block.type.as_pointer()))
+    return b.inttoptr(b.select(is_found, start, INT(0)), DOUBLE.as_pointer())
+
+
+is_null = instruction(types.boolean)(cgutils.is_null)
 
 
 @instruction(types.void)

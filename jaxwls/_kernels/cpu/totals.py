@@ -9,6 +9,7 @@ from ..._core.rows import Rows
 from .. import passes
 from ..results import Totals
 from .calls import Output, Result, launch, unpack
+from .handler import FINISHED, NO_MEMORY
 from .row_buffers import PLAIN_ROWS, RowArguments, open_rows, row_arguments, row_range
 from .simd import (
     LANES,
@@ -20,6 +21,7 @@ from .simd import (
     count_set,
     exponent,
     inlined,
+    is_null,
     leading,
     mantissa,
     product,
@@ -62,8 +64,11 @@ def _level(rows: RowRange, p: int, j: int) -> float:
     return level
 
 
-def add_totals(frame: int, begin: int, end: int) -> None:
-    call, spare = unpack(frame, Call), allocate(LANES)
+def add_totals(frame: int, begin: int, end: int) -> int:
+    call = unpack(frame, Call)
+    spare = allocate(LANES)
+    if is_null(spare):
+        return NO_MEMORY
     data = open_rows(call.rows, call.nobs)
     k, levels = data.L.k, call.levels.size
     for problem in range(begin, end):
@@ -96,6 +101,7 @@ def add_totals(frame: int, begin: int, end: int) -> None:
         for j in range(levels):
             as_doubles(call.levels.array[0])[problem * levels + j] = _level(rows, data.L.p, j)
     release(spare)
+    return FINISHED
 
 
 @passes.totals.kernel("cpu", understands=(*PLAIN_ROWS, "groups"))

@@ -20,7 +20,7 @@ from ..tolerances import SMALLEST_MOMENT, Tolerances
 from .buffers import Buffer, entry
 from .bundles import dot, inflations
 from .calls import Input, Output, Result, launch, unpack
-from .handler import schedule
+from .handler import FINISHED, NO_MEMORY, schedule
 from .row_buffers import PLAIN_ROWS, RowArguments, open_rows, row_arguments, row_range
 from .simd import (
     LANES,
@@ -33,6 +33,7 @@ from .simd import (
     as_doubles,
     as_vectors,
     bits,
+    is_null,
     jitable,
     lane,
     maximum,
@@ -214,7 +215,7 @@ def _store(out: Buffer, source: Pointer, size: int, lanes: LanePlaces) -> None:
             target[i] = as_doubles(source)[i * LANES + b]
 
 
-def solve_stretches(frame: int, begin: int, end: int) -> None:
+def solve_stretches(frame: int, begin: int, end: int) -> int:
     """A unit is `LANES` stretches of one series."""
     call, parts = unpack(frame, Call), schedule(frame).parts
     data, stretch = open_rows(call.rows, call.out.coef), call.stretch
@@ -224,6 +225,8 @@ def solve_stretches(frame: int, begin: int, end: int) -> None:
     S = State(P * q + k, counts, counts + 2, counts + 2 + 2 * levels)
     size, chunks = S.size + 1, (stretch + CHUNK - 1) // CHUNK
     memory = allocate(LANES * (size * (5 + CHUNK + chunks) + 2 * P))
+    if is_null(memory):
+        return NO_MEMORY
     prefix = as_vectors(memory)
     window, spare, out = prefix + size, prefix + 2 * size, prefix + 3 * size
     ridge, suffixes = out + (size + P), out + (size + 2 * P)
@@ -292,6 +295,7 @@ def solve_stretches(frame: int, begin: int, end: int) -> None:
                     is_in_rank = lane(out[P * q + k + i], b) != 0
                     as_bytes(call.out.rank_mask.array[0])[at * P + i] = is_in_rank
     release(memory)
+    return FINISHED
 
 
 def _applies(rows: Rows, *_: object, **__: object) -> bool:
