@@ -132,3 +132,62 @@ def test_a_full_disk_only_costs_the_cache(tmp_path):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64)); "
     environment = {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
     assert run(limit + WEIGHTED_MEAN, JAX_PLATFORMS="cpu", **environment) == "[5.]\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
+def test_a_result_beyond_memory_raises():
+    script = """
+import resource, jax, numpy as np, jaxwls
+resource.setrlimit(resource.RLIMIT_AS, (2**37, 2**37))
+try:
+    jaxwls.hessian(np.zeros(300_000), np.ones((2, 300_000)), np.ones(2))
+except jax.errors.JaxRuntimeError as error:
+    print(error)
+"""
+    assert "memory" in run(script, JAX_PLATFORMS="cpu")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="forks")
+@pytest.mark.parametrize(
+    ("parent", "said"),
+    [
+        ("", "[5.]"),
+        ("jax.numpy.ones(3)", "spawn"),
+        ("jaxwls.solve([[1]], [1]); jax.clear_caches()", "spawn"),
+    ],
+)
+def test_a_forked_child_answers_or_names_spawn(parent, said):
+    script = f"""
+import multiprocessing, jax, jaxwls
+{parent}
+def work():
+    try:
+        {WEIGHTED_MEAN}
+    except RuntimeError as error:
+        print(error)
+child = multiprocessing.get_context("fork").Process(target=work)
+child.start(), child.join(300), child.kill()
+"""
+    assert said in run(script, JAX_PLATFORMS="cpu")
+
+
+def test_a_stored_executable_needs_its_kernels_first(tmp_path):
+    start = f"""
+import pathlib, pickle, jax, numpy as np, jaxwls
+from jax.experimental import serialize_executable as executable
+file, X, y = pathlib.Path({str(tmp_path / "step")!r}), np.eye(3, 2, dtype="f"), np.ones(3, "f")
+"""
+    store = """
+file.write_bytes(pickle.dumps(executable.serialize(jax.jit(jaxwls.solve).lower(X, y).compile())))
+"""
+    load = """
+for _ in range(2):
+    try:
+        print(executable.deserialize_and_load(*pickle.loads(file.read_bytes()))(X, y))
+    except jax.errors.JaxRuntimeError as error:
+        print("jaxwls_" in str(error))
+        jax.jit(jaxwls.solve).lower(X, y)
+"""
+    one_cpu = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
+    run(start + store, **one_cpu)
+    assert run(start + load, **one_cpu) == "True\n[1. 1.]\n"

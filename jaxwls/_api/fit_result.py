@@ -232,7 +232,7 @@ class Fit:
         args = accept(X=X, w=w, level=level)
         is_traced = any(isinstance(a, jax.core.Tracer) for a in args)
         if isinstance(self.status, np.ndarray) and not is_traced:  # then no derivative is lost
-            args = [np.asarray(a) if isinstance(a, jax.Array) else a for a in args]
+            args = [to_host(a) if isinstance(a, jax.Array) else a for a in args]
         X, w, level = args
         bad_values.require("level", level, "between 0 and 1", lambda a: (a > 0) & (a < 1))
         bad_values.require("w", w, "finite and not negative", bad_values.is_weight)

@@ -9,8 +9,8 @@ import numpy as np
 
 from .._jax.double_float import ready_for_float32
 from .._jax.records import PyTree
-from . import meshes
-from .kinds import is_tensor
+from . import forking, meshes
+from .kinds import is_tensor, to_host
 
 
 def _without_wrapping(leaf: object) -> object:
@@ -31,6 +31,7 @@ def entry_point(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
 
     @functools.wraps(fun)
     def call(*args: PyTree, **static: object) -> PyTree:
+        forking.require_threads()
         leaves = jax.tree.leaves(args)
         others = [a for a in leaves if not isinstance(a, jax.Array | float)]
         has_jax = any(isinstance(a, jax.Array) for a in leaves)
@@ -46,6 +47,6 @@ def entry_point(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
             return jitted(*args, **static)
         with jax.core.eval_context(), jax.enable_x64(True):
             views = jax.tree.map(lambda a: a.view() if isinstance(a, np.ndarray) else a, args)
-            return jax.tree.map(np.asarray, jitted(*views, **static))
+            return jax.tree.map(to_host, jitted(*views, **static))
 
     return call

@@ -59,7 +59,11 @@ def is_known(array: Accepted) -> bool:
 def to_host(array: Accepted) -> np.ndarray:
     if is_tensor(array):
         return (array.double() if array.is_floating_point() else array).numpy(force=True)
-    return np.asarray(array.to_concrete_value() if isinstance(array, jax.core.Tracer) else array)
+    if isinstance(array, jax.core.Tracer):
+        array = array.to_concrete_value()
+    if isinstance(array, jax.Array):
+        array.block_until_ready()  # raises if the call failed, where NumPy would wait for good
+    return np.asarray(array)
 
 
 def is_true(flag: Accepted) -> bool:
