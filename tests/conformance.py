@@ -245,8 +245,9 @@ def _same_windows(got, want, rows, *_):
     is_long = np.arange(rows.n) > 2 * rows.P
     is_tame = (np.arange(BATCH) <= 8)[:, None] & is_long
     _same_solutions(got[0], want[0], where=is_tame)
-    for a, b in zip(got[1], want[1], strict=True):
-        _close(a, b, is_tame & verdicts.is_solved(want[0].verdict))
+    is_solved = is_tame & verdicts.is_solved(want[0].verdict)
+    for name, a, b in zip(want[1]._fields, got[1], want[1], strict=True):
+        _close(a, b, is_solved & ((want[1].nobs > 0) | (name != "levels")))
 
 
 def _same_everywhere(got, want, *_):

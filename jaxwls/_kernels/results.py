@@ -25,7 +25,8 @@ class Totals(NamedTuple):
     centred_squares: Array  # Σ w (y − mean)²
     # Σ w (y − mean). It is zero, but if all weights are, it has the tangent that `mean` cannot.
     centred_sum: Array
-    levels: Array  # each column's one value, or inf; no entries unless they were asked for
+    # Each column's one value, or inf; 0 or inf if there is no row. No entries unless asked for.
+    levels: Array
 
 
 class Projections(NamedTuple):
