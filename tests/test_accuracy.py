@@ -127,7 +127,8 @@ def test_first_and_second_derivatives_at_constant_rank(shape):
         return (A + t * dA) @ (B + t * dB), y + t * dy, w + t * dw
 
     def coef(t):
-        with jax.numpy_dtype_promotion("standard"):
+        # On a GPU, the product in `path` would otherwise round its cotangent to TF32.
+        with jax.numpy_dtype_promotion("standard"), jax.default_matmul_precision("highest"):
             return jaxwls.solve(*path(t), intercept=True)
 
     def exact(start):

@@ -26,7 +26,7 @@ def run_apart(*arguments, **environment):
 
 
 def test_in_the_interpreter():
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", "3.7")  # the interpreter of 3.6 fails on a recent NumPy
     run_apart("-m", "pytest", "-q", "interpreted_cuda.py", TRITON_INTERPRET="1")
 
 
