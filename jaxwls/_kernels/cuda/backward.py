@@ -28,14 +28,11 @@ class Schedule(NamedTuple):
 
 
 def _schedule(p: int) -> Schedule:
+    """The fastest in float32 on an H200."""
     padded = 1 << (p - 1).bit_length()
-    if p % 4 == 0:  # a lane loads four columns at once
-        width = min(padded, 32)
-    elif p < 8:  # a lane has a row to itself
-        width = 1
-    else:  # eight lanes read one 32-byte sector
-        width = 8
-    return Schedule(rows=1024 // max(padded, 4), width=width, warps=4)
+    # If it can, a lane loads four columns at once. If not, up to eight lanes read a 32-byte sector.
+    width = min(max(padded // 2, 4), 32) if p % 4 == 0 else min(max(padded // 4, 1), 8)
+    return Schedule(rows=min(1024 // padded, 128), width=width, warps=4)
 
 
 def _launch(rows: Rows, states: ScoreCotangents, wanted: Wanted) -> RowTangents:

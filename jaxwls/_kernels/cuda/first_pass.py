@@ -36,10 +36,12 @@ class Schedule(NamedTuple):
         return WARP * self.warps // self.lanes
 
 
-def _schedule(p: int, P: int, k: int) -> Schedule:
+def _schedule(p: int, P: int, k: int, itemsize: int) -> Schedule:
+    """The fastest in float32 on an H200. Loads of float64 take twice the registers."""
+    depth = 1 if itemsize == 8 else 2
     if p <= 8 and P * (P + 1) // 2 + k * (P + 1) <= MOST_REGISTER_SUMS:
-        return Schedule(lanes=4, warps=4, steps=2)
-    return Schedule(lanes=WARP, warps=1, steps=2 if p <= 16 else 1)
+        return Schedule(lanes=4, warps=1, steps=2 * depth)
+    return Schedule(lanes=WARP, warps=1, steps=2 if p <= 16 * depth else 1)
 
 
 def _splits(rows: Rows, problems: int, units_per_warp: int) -> int:
@@ -60,7 +62,7 @@ def cholesky_solve(
     rows: Rows, ridge: Array | None, *, tolerances: Tolerances, complete: bool
 ) -> Solution | Coefficients:
     p, P, k, batch = rows.X.shape[-1], rows.P, rows.k, rows.batch_with(ridge)
-    schedule, problems = _schedule(p, P, k), math.prod(batch)
+    schedule, problems = _schedule(p, P, k, rows.X.dtype.itemsize), math.prod(batch)
     splits = _splits(rows, problems, WARP // schedule.lanes)
     output, leading = Output.SOLUTION if complete else Output.COEFFICIENTS, batch
     if splits > 1:
