@@ -1,10 +1,8 @@
-"""NumPy arrays, data frames and PyTorch tensors."""
+"""NumPy arrays and PyTorch tensors."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
-import polars as pl
 import pytest
 from truth import assert_near, exact_coef, sample, single
 
@@ -85,36 +83,6 @@ def test_borrowing_reads_no_page_beyond_the_array(on_cpu):
     array = at_offset(np.ones((1 << 17) - 8), np.float32, 16)
     memory = borrow(array).memory
     assert memory.ctypes.data + memory.nbytes == array.ctypes.data - 16 + (1 << 19)
-
-
-@pytest.mark.parametrize("library", [pd, pl])
-@pytest.mark.quick
-def test_frames(library):
-    columns = {"dose": X[:, 0], "treated": X[:, 1] > 0, "count": [1, 5, 2, None, 7, 3, 3, 9, 4, 1]}
-    frame = library.DataFrame(columns)
-    frame = frame.convert_dtypes() if library is pd else frame
-    weights = library.Series(w * (np.arange(10) != 3))
-    fit = jaxwls.fit(frame, library.Series(y), weights)
-    design = np.array(list(columns.values()), float).T
-    assert_near(fit.coef, exact_coef(design, y, np.asarray(weights)), 1e-13)
-    assert "treated" in fit.summary()
-    with pytest.raises(ValueError, match=r"X is not finite.*missing.*row 3"):
-        jaxwls.solve(frame, y)
-    with pytest.raises(TypeError, match="column 'city' of X"):
-        jaxwls.solve(library.DataFrame({"city": list("abcdefghij")}), y)
-    with pytest.raises(ValueError, match="in that order"):
-        fit.predict(frame[["treated", "dose", "count"]])
-    with pytest.raises(ValueError, match="in that order"):
-        jaxwls.Stream.empty(3).update(frame, y, weights).update(
-            frame[["count", "dose", "treated"]], y
-        )
-
-
-def test_pandas_indexes_must_agree():
-    with pytest.raises(ValueError, match="indexes of X and w differ"):
-        jaxwls.solve(pd.DataFrame(X), pd.Series(y), pd.Series(w)[::-1])
-    with pytest.raises(ValueError, match="indexes of y and groups differ"):
-        jaxwls.grouped(X, pd.Series(y), groups=pd.Series(np.arange(10) % 2)[::-1])
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from .._core import verdicts
 from .._core.layouts import dense
 from .._core.problem import Problem
 from .._core.solution import Complete
-from .._inputs import arguments, eager, frames, labels, options, shapes
+from .._inputs import alignment, arguments, eager, labels, options, shapes
 from .._inputs.arguments import Data
 from .._inputs.dispatch import entry_point
 from .._inputs.options import Form
@@ -60,14 +60,22 @@ def checked_fit(
     form: Form,
     cov: str | Cluster | NeweyWest | None,
     check: bool,
+    group_names: tuple | None = None,
 ) -> Fit:
     """`rows` are X, y and w as the user passed them, with their labels."""
     if isinstance(cov, Cluster):
-        second = None if cov.second_ids is None else labels.cluster_ids(cov.second_ids, rows)
-        given = given._replace(clusters=labels.cluster_ids(cov.ids, rows), second_clusters=second)
-        cov = None
+        given, cov = _with_clusters(given, cov, rows), None
     estimates = eager.run(_fit, given, form, check, cov=covariances.checked(cov))
-    return Fit(estimates, frames.column_names(rows["X"]))
+    return Fit(estimates, alignment.column_names(rows["X"]), group_names)
+
+
+def _with_clusters(given: Data, cov: Cluster, rows: dict[str, object]) -> Data:
+    first = labels.cluster_ids(cov.ids, rows)
+    given = given._replace(clusters=first.values).with_missing_labels(first.is_missing)
+    if cov.second_ids is None:
+        return given
+    second = labels.cluster_ids(cov.second_ids, rows)
+    return given._replace(second_clusters=second.values).with_missing_labels(second.is_missing)
 
 
 @entry_point

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.batches import prepend_axes
-from .._inputs import bad_values, frames, shapes
+from .._inputs import alignment, bad_values, shapes
 from .._inputs.dispatch import entry_point
 from .._inputs.kinds import Accepted, accept, is_known, owned, to_host
 from .._inputs.types import Array, ArrayLike
@@ -33,6 +33,7 @@ class Fit:
 
     _estimates: Estimates
     _names: tuple[str, ...] | None = None
+    _groups: tuple | None = None
 
     @property
     def coef(self) -> Array:
@@ -43,6 +44,13 @@ class Fit:
     def status(self) -> Array:
         """A `Status` for each problem."""
         return self._estimates.status
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """The labels along the last batch axis, if `grouped` was given any but integers."""
+        if not self._groups:
+            return None
+        return np.array(self._groups, object if isinstance(self._groups[0], tuple) else None)
 
     @property
     def rank(self) -> Array:
@@ -200,26 +208,39 @@ class Fit:
 
     def __getitem__(self, index: object) -> "Fit":
         parts, batch = index if isinstance(index, tuple) else (index,), tuple(self.status.shape)
+        groups = None
         if all(map(is_known, parts)):
             # JAX would clamp an index that is out of range, and any array would index into p.
-            on_host = (to_host(a) if hasattr(a, "shape") else a for a in parts)
+            on_host = tuple(to_host(a) if hasattr(a, "shape") else a for a in parts)
             try:
-                np.broadcast_to(0, batch)[tuple(on_host)]
+                np.broadcast_to(0, batch)[on_host]
             except IndexError as error:
                 raise IndexError(f"this Fit has the batch shape {batch}: {error}") from None
+            groups = self._groups_at(on_host)
 
         def pick(array: Accepted) -> Accepted:
             picked = array[(*parts, *(slice(None),) * (array.ndim - len(batch)))]
             return np.asarray(picked) if isinstance(array, np.ndarray) else picked
 
-        return Fit(jax.tree.map(pick, self._estimates), self._names)
+        return Fit(jax.tree.map(pick, self._estimates), self._names, groups)
 
-    def tree_flatten(self) -> tuple[tuple[Estimates], tuple[str, ...] | None]:
-        return (ready_for_float32(self._estimates),), self._names
+    def _groups_at(self, index: tuple) -> tuple | None:
+        """None unless each place on the last axis of `self[index]` is of one group."""
+        # A transformation may have taken the axis of groups away.
+        if not self._groups or self.status.shape[-1:] != (len(self._groups),):
+            return None
+        places = np.broadcast_to(np.arange(len(self._groups)), self.status.shape)[index]
+        if places.ndim == 0 or places.size == 0:
+            return None
+        first = places[(0,) * (places.ndim - 1)]
+        return tuple(self._groups[i] for i in first) if (places == first).all() else None
+
+    def tree_flatten(self) -> tuple[tuple[Estimates], tuple]:
+        return (ready_for_float32(self._estimates),), (self._names, self._groups)
 
     @classmethod
-    def tree_unflatten(cls, names: tuple[str, ...] | None, children: tuple[Estimates]) -> "Fit":
-        return cls(children[0], names)
+    def tree_unflatten(cls, labels: tuple, children: tuple[Estimates]) -> "Fit":
+        return cls(children[0], *labels)
 
     def _compute(
         self,
@@ -228,7 +249,7 @@ class Fit:
         w: ArrayLike | None = None,
         level: ArrayLike | None = None,
     ) -> Array:
-        frames.same_names(frames.column_names(X), self._names)
+        alignment.same_names(alignment.column_names(X), self._names)
         args = accept(X=X, w=w, level=level)
         is_traced = any(isinstance(a, jax.core.Tracer) for a in args)
         if isinstance(self.status, np.ndarray) and not is_traced:  # then no derivative is lost

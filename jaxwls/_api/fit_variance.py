@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from .._core import verdicts
 from .._estimators import variance
 from .._estimators.variance import Search
-from .._inputs import arguments, bad_values, frames, options, shapes
+from .._inputs import alignment, arguments, bad_values, options, shapes
 from .._inputs.arguments import Data
 from .._inputs.dispatch import entry_point
 from .._inputs.kinds import owned
@@ -81,7 +81,7 @@ def fit_variance(
         weights=owned(found.weights),
         dispersion=owned(found.dispersion),
         log_likelihood=owned(found.log_likelihood),
-        fit=Fit(found.estimates, frames.column_names(X)),
+        fit=Fit(found.estimates, alignment.column_names(X)),
         converged=found.converged,
     )
 

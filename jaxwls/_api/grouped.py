@@ -25,6 +25,7 @@ def grouped(
     Args:
         X, y, w, ridge, intercept, multi_target, check: as for `solve`. All groups have one ridge.
         groups: `(..., n)` ids from 0 to `num_groups − 1`, in any order. A group may be empty.
+            Or text, dates or categories: the result's `groups` lists them in the order of its fits.
         num_groups: by default, one more than the largest id on a row with weight. It must be given
             if `groups` is traced, or if it exceeds n by more than 100,000.
         cov: as for `fit`.
@@ -39,6 +40,8 @@ def grouped(
     """
     rows: dict[str, object] = {"X": X, "y": y, "w": w}
     ids, given = labels.group_ids(groups, rows), arguments.data(X, y, w, ridge)
-    ids, count = labels.counted(ids, given.w, num_groups)
+    values, count = labels.counted(ids, given.w, num_groups)
+    given = given._replace(groups=values).with_missing_labels(ids.is_missing)
     form = options.form(intercept, multi_target, count)
-    return checked_fit(rows, given._replace(groups=ids), form, cov, check)
+    names = None if ids.names is None else tuple(ids.names)
+    return checked_fit(rows, given, form, cov, check, names)

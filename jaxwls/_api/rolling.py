@@ -5,7 +5,7 @@ import jax
 from .._core import verdicts
 from .._estimators.rolling import fit_windows
 from .._estimators.window_blocks import Options
-from .._inputs import arguments, bad_values, frames, options, shapes
+from .._inputs import alignment, arguments, bad_values, options, shapes
 from .._inputs.arguments import Data
 from .._inputs.dispatch import entry_point
 from .._inputs.kinds import accept
@@ -55,7 +55,7 @@ def rolling(
     cov = covariances.checked_without_rows(cov, "rolling")
     estimates, failed = _rolling(given, decay, form=form, window=window, cov=cov)
     bad_values.check(check, failed, given, form)
-    return Fit(estimates, frames.column_names(X))
+    return Fit(estimates, alignment.column_names(X))
 
 
 @entry_point

@@ -8,7 +8,7 @@ import numpy as np
 from .._core import verdicts
 from .._estimators import streaming
 from .._estimators.streaming import State
-from .._inputs import arguments, bad_values, eager, frames, options, shapes
+from .._inputs import alignment, arguments, bad_values, eager, options, shapes
 from .._inputs.arguments import Data
 from .._inputs.dispatch import entry_point
 from .._inputs.kinds import is_true
@@ -81,7 +81,7 @@ class Stream:
         2
         """
         given = arguments.data(X, y, w)
-        names = frames.same_names(frames.column_names(X), self._names)
+        names = alignment.same_names(alignment.column_names(X), self._names)
         is_on_host = isinstance(self._state.is_invalid, np.ndarray)
         passed = eager.borrowing(given) if is_on_host else given
         state, failed = _update(self._state, passed, form=self._form)
@@ -106,7 +106,7 @@ class Stream:
             raise ValueError(
                 f"cannot merge {self!r} with {other!r}: their columns or options differ"
             )
-        names = frames.same_names(other._names, self._names)
+        names = alignment.same_names(other._names, self._names)
         return Stream(_merge(self._state, other._state), self._form, names)
 
     def fit(

@@ -73,7 +73,7 @@ def update(state: State, problem: Problem) -> tuple[State, Array]:
         return _store(merged, dtype), factor.is_invalid.any()
 
     stored, failed = with_r_factor(finish, problem, state.with_batch_axes(problem.rows.row_axis))
-    tolerance = jnp.asarray(rank_tolerance(problem.rows.X.dtype), problem.dtype)
+    tolerance = problem.rank_tolerance.reshape(()).astype(problem.dtype)
     return State(stored, jnp.maximum(state.rank_tolerance, tolerance)), failed
 
 

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from . import frames
+import numpy as np
+
+from . import alignment, frames
 from .kinds import Accepted, accept
 from .types import ArrayLike
 
@@ -18,6 +20,14 @@ class Data(NamedTuple):
     Z: Accepted = None
     clusters: Accepted = None
     second_clusters: Accepted = None
+    is_unlabelled: Accepted = None  # for each row, whether its group or cluster is missing
+    rank_tolerance: Accepted = None  # a float, if it is not that of X's dtype
+
+    def with_missing_labels(self, is_missing: np.ndarray | None) -> "Data":
+        if is_missing is None:
+            return self
+        earlier = False if self.is_unlabelled is None else self.is_unlabelled
+        return self._replace(is_unlabelled=is_missing | earlier)
 
 
 def data(
@@ -29,9 +39,10 @@ def data(
 ) -> Data:
     if X is None or y is None:
         raise TypeError(f"{'X' if X is None else 'y'} must be an array, but is None")
-    frames.same_names(frames.labelled_entries(ridge), frames.column_names(X))
+    alignment.same_names(alignment.labelled_entries(ridge), alignment.column_names(X))
+    tolerance = frames.coarse_tolerance(X)
     X, y, w, Z = accept(X=X, y=y, w=w, Z=Z)
-    return Data(X, y, w, accept_ridge(ridge), Z=Z)
+    return Data(X, y, w, accept_ridge(ridge), Z=Z, rank_tolerance=tolerance)
 
 
 def accept_ridge(ridge: ArrayLike | None) -> Accepted:

@@ -37,6 +37,11 @@ def _finite_where_weighted(name: str) -> Rule:
 RULES = (
     Rule("w", "w is negative", lambda a: a.w < 0),
     Rule("w", f"w {NOT_FINITE}", lambda a: ~jnp.isfinite(a.w)),
+    Rule(
+        "is_unlabelled",
+        "the label of the group or cluster is missing (None, NaN, NaT or masked), and w is not 0,",
+        lambda a: a.is_unlabelled & (True if a.w is None else a.w != 0),
+    ),
     _finite_where_weighted("X"),
     _finite_where_weighted("y"),
     _finite_where_weighted("Z"),
@@ -55,9 +60,16 @@ RULES = (
 @entry_point
 def _search(given: Data, *, form: Form, rule: Rule) -> tuple[Array, Array]:
     """Whether the rule is broken, and the index of the first place where it is."""
-    problem, Z = to_problem(given, form, Z=(given.Z, 2))
+    problem, Z, is_unlabelled = to_problem(
+        given, form, Z=(given.Z, 2), labels=(given.is_unlabelled, 1)
+    )
     rows = problem.rows
-    broken = rule.is_broken(Data(rows.X, rows.y, rows.w, problem.ridge, rows.groups, Z))
+    if is_unlabelled is not None and given.groups is not None:
+        is_unlabelled = is_unlabelled[..., None, :]
+    arrays = Data(
+        rows.X, rows.y, rows.w, problem.ridge, rows.groups, Z, is_unlabelled=is_unlabelled
+    )
+    broken = rule.is_broken(arrays)
     broken = jnp.broadcast_to(broken, (*problem.with_rows(groups=None).batch, broken.shape[-1]))
     first = broken.argmax() if broken.size else 0
     index = jnp.stack(jnp.unravel_index(first, broken.shape))

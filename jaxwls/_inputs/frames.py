@@ -1,80 +1,88 @@
-"""pandas and polars frames and series, read without importing either library."""
+"""Data frames and series of any library that narwhals reads."""
 
 from typing import Any
 
+import jax
+import narwhals.stable.v2 as nw
 import numpy as np
+from narwhals import dependencies
+
+from .._core.problem import rank_tolerance
+
+Frame = nw.DataFrame | nw.Series
+NOT_FRAMES = np.ndarray, float, list, tuple, jax.Array  # the usual arguments, told at once
 
 
-def _library(value: object) -> str | None:
-    for kind in type(value).__mro__:
-        if kind.__name__ in ("DataFrame", "Series"):
-            library = kind.__module__.partition(".")[0]
-            if library in ("pandas", "polars"):
-                return library
+def read(value: Any) -> Frame | None:
+    """None for what is neither a frame nor a column."""
+    if value is None or isinstance(value, NOT_FRAMES):
+        return None
+    pandas, arrow = dependencies.get_pandas(), dependencies.get_pyarrow()
+    if pandas and isinstance(value, pandas.Index):
+        value = pandas.Series(value.to_flat_index())
+    elif pandas and isinstance(value, pandas.api.extensions.ExtensionArray):
+        value = pandas.Series(value)
+    elif pandas and isinstance(value, pandas.DataFrame) and not value.columns.is_unique:
+        value = value.set_axis(range(value.shape[1]), axis="columns")
+    elif arrow and isinstance(value, arrow.Array):
+        value = arrow.chunked_array([value])
+    elif arrow and isinstance(value, arrow.RecordBatch):
+        value = arrow.table(value)
+    is_frame = dependencies.is_into_dataframe(value) or dependencies.is_into_series(value)
+    return nw.from_native(value, eager_only=True, allow_series=True) if is_frame else None
+
+
+def _dtypes(frame: Frame) -> dict[str, nw.dtypes.DType]:
+    return {frame.name: frame.dtype} if isinstance(frame, nw.Series) else dict(frame.schema)
+
+
+def _is_narrow(dtype: nw.dtypes.DType) -> bool:
+    return dtype.is_float() and dtype != nw.Float64
+
+
+def coarse_tolerance(value: object) -> float | None:
+    """The rank tolerance of a frame with a float32 column, whose rounding a wider dtype hides."""
+    if isinstance(value, list | tuple):
+        return max(
+            filter(None, map(coarse_tolerance, value if is_stack(value) else ())), default=None
+        )
+    frame = read(value)
+    if frame is not None and any(map(_is_narrow, _dtypes(frame).values())):
+        return rank_tolerance(np.float32)
     return None
 
 
-def is_frame(value: object) -> bool:
-    return _library(value) is not None
+def is_stack(value: object) -> bool:
+    """Whether this is a list, perhaps nested, that starts with a frame or a column."""
+    if not (isinstance(value, list | tuple) and value):
+        return False
+    return read(value[0]) is not None or is_stack(value[0])
 
 
-def column_names(value: Any) -> tuple[str, ...] | None:
-    return tuple(map(str, value.columns)) if is_frame(value) and len(value.shape) == 2 else None
-
-
-def labelled_entries(value: Any) -> tuple[str, ...] | None:
-    """The labels of a pandas series that has one entry for each column of a frame."""
-    if hasattr(value, "iloc") and value.index.dtype.kind != "i":
-        return tuple(map(str, value.index))
-    return None
-
-
-def same_names(
-    new: tuple[str, ...] | None, known: tuple[str, ...] | None
-) -> tuple[str, ...] | None:
-    """Columns are matched by position, so names must agree where both sides have them."""
-    if new and known and new != known:
-        raise ValueError(f"got the columns {list(new)}, but expected {list(known)}, in that order")
-    return known or new
-
-
-def check_indexes(arguments: dict[str, Any]) -> None:
-    """Rows are matched by position, so pandas objects must agree on their labels."""
-    indexed = [(name, value.index) for name, value in arguments.items() if hasattr(value, "iloc")]
-    for name, index in indexed[1:]:
-        if not index.equals(indexed[0][1]):
-            raise ValueError(
-                f"the pandas indexes of {indexed[0][0]} and {name} differ; align them with "
-                "reindex, or pass arrays to match rows by position"
-            )
-
-
-def to_numpy(name: str, value: Any) -> np.ndarray:
+def to_numpy(name: str, frame: Frame) -> np.ndarray:
     """The values in float64, or float32 if all are that. A missing value becomes NaN."""
-    pandas, is_table = _library(value) == "pandas", len(value.shape) == 2
-    columns = (
-        zip(value.columns, value.dtypes, strict=True) if is_table else [(value.name, value.dtype)]
+    dtypes = _dtypes(frame)
+    for column, dtype in dtypes.items():
+        if not (dtype.is_numeric() or dtype in (nw.Boolean, nw.Object, nw.Unknown)):
+            raise _not_numeric(name, column, dtype)
+    is_single = all(map(_is_narrow, dtypes.values()))
+    values: np.ndarray = frame.to_numpy()
+    if values.dtype.kind not in "biuf":  # decimals, or missing values that NumPy cannot hold
+        columns: Any = [frame] if isinstance(frame, nw.Series) else frame.iter_columns()
+        values = np.stack([_as_floats(name, c) for c in columns], -1).reshape(values.shape)
+    return values.astype(np.float32 if is_single else np.float64, copy=False).view()
+
+
+def _as_floats(name: str, column: nw.Series) -> np.ndarray:
+    values = np.where(column.is_null().to_numpy(), np.nan, column.to_numpy())
+    try:
+        return values.astype(np.float64)
+    except (TypeError, ValueError):
+        raise _not_numeric(name, column.name, column.dtype) from None
+
+
+def _not_numeric(name: str, column: str, dtype: nw.dtypes.DType) -> TypeError:
+    return TypeError(
+        f"column {column!r} of {name} has dtype {dtype}, but must be numeric or boolean; "
+        "encode text and categories as dummies, and dates as numbers"
     )
-    single = True
-    for column, dtype in columns:
-        if not (dtype.kind in "biuf" if pandas else dtype.is_numeric() or str(dtype) == "Boolean"):
-            raise TypeError(
-                f"column {column!r} of {name} has dtype {dtype}, but must be numeric or boolean; "
-                "encode text and categories as dummies, and dates as numbers"
-            )
-        single &= str(dtype).lower() in ("float32", "float16")
-    dtype = np.float32 if single else np.float64
-    if pandas:
-        return value.to_numpy(dtype, na_value=np.nan).view()
-    if is_table:
-        return value.cast(float).to_numpy(order="c").astype(dtype, copy=False)
-    return value.cast(float).to_numpy().astype(dtype, copy=False)
-
-
-def labels(name: str, value: Any) -> np.ndarray:
-    """Group or cluster labels as they are."""
-    missing = value.isna() if _library(value) == "pandas" else value.is_null()
-    if missing.any():
-        raise ValueError(f"{name} has a missing value in row {np.argmax(missing.to_numpy())}")
-    values = value.to_numpy()
-    return np.array(values.tolist()) if values.dtype == object else values.view()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.records import Tree
-from . import frames
+from . import alignment, frames
 
 # What `accept` gives: a JAX array or tracer, a NumPy array, a tensor, a float or None. Inside an
 # entry point it is a JAX array. No one static type follows a value through both.
@@ -20,6 +20,16 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def _holds_more_than_values(value: object) -> bool:
+    """Whether this is a list with masked arrays or frames, whose masks NumPy would drop."""
+    if not isinstance(value, list | tuple):
+        return False
+    kinds = set(map(type, value))
+    if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds) or frames.is_stack(value):
+        return True
+    return not kinds.isdisjoint((list, tuple)) and any(map(_holds_more_than_values, value))
+
+
 def _accept(name: str, value: Any) -> Accepted:
     if value is None or isinstance(value, jax.Array) or type(value) is float:
         return value
@@ -27,8 +37,10 @@ def _accept(name: str, value: Any) -> Accepted:
         if value.is_complex():
             raise TypeError(f"{name} is complex ({value.dtype}); jaxwls fits real data only")
         return value
-    if frames.is_frame(value):
-        return frames.to_numpy(name, value)
+    if (frame := frames.read(value)) is not None:
+        return frames.to_numpy(name, frame)
+    if _holds_more_than_values(value):
+        value = [_accept(name, item) for item in value]
     if isinstance(value, np.ma.MaskedArray):
         value = np.ma.filled(value.astype(np.promote_types(value.dtype, np.float32)), np.nan)
     try:
@@ -47,7 +59,7 @@ def _accept(name: str, value: Any) -> Accepted:
 
 
 def accept(**arguments: object) -> list[Accepted]:
-    frames.check_indexes(arguments)
+    alignment.check_rows(arguments)
     return [_accept(name, value) for name, value in arguments.items()]
 
 

@@ -30,13 +30,15 @@ def to_problem(given: Data, form: Form, **others: tuple[Array | None, int]) -> t
     w = None if given.w is None else shapes.per_row("w", dense(given.w), X)
     ridge = None if given.ridge is None else _ridge(given.ridge, X, form)
     ids = None if given.groups is None else _group_ids(given.groups, X, form)
+    if given.is_unlabelled is not None:
+        y, given = _spoiled(y, given.is_unlabelled, X), given._replace(y=None)
     X, y, w, ridge, ids, *rest = shapes.aligned(
         X=(X, 2), y=(y, 2), w=(w, 1), ridge=(ridge, 1), groups=(ids, 1), **others
     )
     groups = None if ids is None else Groups(ids, form.num_groups)
     problem = Problem(
         rows=Rows(X, y, w, groups, ones=form.intercept),
-        rank_tolerance=uniform_tolerance(X.dtype, X.ndim - 2),
+        rank_tolerance=_tolerance(given.rank_tolerance, X),
         ridge=ridge,
         intercept=form.intercept,
         dtype=result_dtype(X, y, w),
@@ -53,9 +55,20 @@ def _targets(y: Array, X: Array, form: Form) -> Array:
     if y.ndim < 2 or y.shape[-2] != n:
         raise ValueError(
             f"with multi_target=True, y must have shape (..., {n}, k) to match X of shape "
-            f"{X.shape}, but has shape {y.shape}"
+            f"{X.shape}, but has shape {y.shape}; for one target, leave multi_target out"
         )
     return y
+
+
+def _spoiled(y: Array, is_unlabelled: Array, X: Array) -> Array:
+    """A row without a label is a bad value if it has weight, and is absent if not, as with NaN."""
+    is_unlabelled = shapes.per_row("the labels", is_unlabelled, X)
+    return jnp.where(is_unlabelled[..., None], jnp.nan, y)
+
+
+def _tolerance(given: Array | None, X: Array) -> Array:
+    own = uniform_tolerance(X.dtype, X.ndim - 2)
+    return own if given is None else jnp.full_like(own, given)
 
 
 def _ridge(ridge: Array, X: Array, form: Form) -> Array:

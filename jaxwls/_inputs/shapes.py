@@ -19,19 +19,31 @@ def matrix(name: str, array: ArrayLike, width: str = "p") -> Array:
     if array.ndim < 2:
         raise ValueError(
             f"{name} must have shape (..., n, {width}), but has shape {array.shape}; write "
-            f"{name}[:, None] for one column, or {name}[None] for one row"
+            f"{name}[:, None] for one column, or {name}[None] for one row. For a series, write "
+            f"{name}.to_frame()"
         )
     return array
+
+
+def _for_columns(name: str, count: int) -> str:
+    """Advice for an argument that has `count` columns where it should have none."""
+    if count == 1:
+        return "take the column with [..., 0], or from a frame by its name" + (
+            ", or pass multi_target=True" if name == "y" else ""
+        )
+    return {
+        "y": "for several targets, pass multi_target=True",
+        "w": "for weights that differ by target, make the targets a batch: pass "
+        "numpy.swapaxes(numpy.asarray(a), -1, -2) of y and of w, without multi_target",
+        "the cluster ids": "to cluster two ways, pass the two columns as Cluster(a, b)",
+    }.get(name, "pick one column")
 
 
 def per_row(name: str, array: ArrayLike, X: Array) -> Array:
     array, n = real(name, array), X.shape[-2]
     if array.ndim == 0 or array.shape[-1] != n:
-        advice = ""
-        if array.ndim > 1 and array.shape[-2] == n:
-            advice = f"; write {name}[..., 0] for a single column"
-            if name == "y":
-                advice += ", or pass multi_target=True"
+        has_columns = array.ndim > 1 and array.shape[-2] == n
+        advice = f"; {_for_columns(name, array.shape[-1])}" if has_columns else ""
         raise ValueError(
             f"{name} must have shape (..., {n}) to match X of shape {X.shape}, but has shape "
             f"{array.shape}{advice}"
