@@ -9,15 +9,8 @@ import numpy as np
 
 from .._jax.double_float import ready_for_float32
 from .._jax.records import PyTree
-from . import forking, meshes
+from . import forking, host_data, meshes
 from .kinds import is_tensor, to_host
-
-
-def _without_wrapping(leaf: object) -> object:
-    """With x64 off, JAX would cut large integers to their low 32 bits."""
-    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu" and leaf.itemsize == 8:
-        return leaf if (leaf.astype(np.int32) == leaf).all() else leaf.astype(np.float32)
-    return leaf
 
 
 def entry_point(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -27,7 +20,7 @@ def entry_point(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """
     options = inspect.getfullargspec(fun).kwonlyargs
     lenient = jax.numpy_dtype_promotion("standard")(jax.numpy_rank_promotion("allow")(fun))
-    jitted = jax.jit(meshes.automatic(lenient), static_argnames=options)
+    jitted = jax.jit(meshes.automatic(host_data.unpacking(lenient)), static_argnames=options)
 
     @functools.wraps(fun)
     def call(*args: PyTree, **static: object) -> PyTree:
@@ -43,7 +36,7 @@ def entry_point(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
             return tensors.call(jitted, args, static)
         if has_jax:
             if others and not jax.enable_x64.value:
-                args = jax.tree.map(_without_wrapping, ready_for_float32(args))
+                args = host_data.pack(ready_for_float32(args))
             return jitted(*args, **static)
         with jax.core.eval_context(), jax.enable_x64(True):
             views = jax.tree.map(lambda a: a.view() if isinstance(a, np.ndarray) else a, args)
