@@ -37,6 +37,8 @@ def _own_names(value: Any) -> Names:
 
 
 def column_names(value: object) -> Names:
+    if isinstance(value, frames.PLAIN):
+        return None
     known = None
     for member in _members(value):
         known = same_names(_own_names(member), known)
@@ -90,6 +92,8 @@ def _agree(a_name: str, a: Any, b_name: str, b: Any) -> bool:
 def check_rows(arguments: dict[str, Any]) -> None:
     labelled = {}
     for name, value in arguments.items():
+        if isinstance(value, frames.PLAIN):
+            continue
         members = _members(value)
         if all(hasattr(member, "iloc") or _is_xarray(member) for member in members):
             labelled[name] = members

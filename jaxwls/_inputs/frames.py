@@ -10,12 +10,13 @@ from narwhals import dependencies
 from .._core.problem import rank_tolerance
 
 Frame = nw.DataFrame | nw.Series
-NOT_FRAMES = np.ndarray, float, list, tuple, jax.Array  # the usual arguments, told at once
+# The usual arguments. They carry no labels, and looking for some would slow a small call.
+PLAIN = type(None), np.ndarray, float, jax.Array
 
 
 def read(value: Any) -> Frame | None:
     """None for what is neither a frame nor a column."""
-    if value is None or isinstance(value, NOT_FRAMES):
+    if isinstance(value, (*PLAIN, list, tuple)):
         return None
     pandas, arrow = dependencies.get_pandas(), dependencies.get_pyarrow()
     if pandas and isinstance(value, pandas.Index):
@@ -42,6 +43,8 @@ def _is_narrow(dtype: nw.dtypes.DType) -> bool:
 
 def coarse_tolerance(value: object) -> float | None:
     """The rank tolerance of a frame with a float32 column, whose rounding a wider dtype hides."""
+    if isinstance(value, PLAIN):
+        return None
     if isinstance(value, list | tuple):
         return max(
             filter(None, map(coarse_tolerance, value if is_stack(value) else ())), default=None
