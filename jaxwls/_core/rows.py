@@ -72,11 +72,13 @@ class Rows(Record):
                 names.add(type(value).__name__)
         return frozenset(names)
 
+    def have_weight(self) -> Array | bool:
+        return True if self.w is None else dense(self.w) != 0
+
     def are_stray(self) -> Array:
         """For each row, whether it has weight but a group id that was out of range."""
         assert self.groups is not None
-        has_weight = True if self.w is None else dense(self.w) != 0
-        return (self.groups.ids == self.groups.count) & has_weight
+        return (self.groups.ids == self.groups.count) & self.have_weight()
 
     def batch_with(self, *states: Array | None) -> tuple[int, ...]:
         shapes = (state.shape[: self.row_axis] for state in states if state is not None)

@@ -25,10 +25,13 @@ class Rule(NamedTuple):
     place: str = "row"  # what the last axis of that runs over
 
 
+def _rows(arrays: Data) -> Rows:
+    return Rows(arrays.X, arrays.y, arrays.w, arrays.groups)
+
+
 def _finite_where_weighted(name: str) -> Rule:
     def is_broken(arrays: Data) -> Array:
-        has_weight = True if arrays.w is None else arrays.w != 0
-        return ~jnp.isfinite(getattr(arrays, name)).all(-1) & has_weight
+        return ~jnp.isfinite(getattr(arrays, name)).all(-1) & _rows(arrays).have_weight()
 
     return Rule(name, f"{name} {NOT_FINITE}, and w is not 0,", is_broken)
 
@@ -40,7 +43,7 @@ RULES = (
     Rule(
         "is_unlabelled",
         "the label of the group or cluster is missing (None, NaN, NaT or masked), and w is not 0,",
-        lambda a: a.is_unlabelled & (True if a.w is None else a.w != 0),
+        lambda a: a.is_unlabelled & _rows(a).have_weight(),
     ),
     _finite_where_weighted("X"),
     _finite_where_weighted("y"),
@@ -48,7 +51,7 @@ RULES = (
     Rule(
         "groups",
         "the id in groups is outside 0..{last_group}",
-        lambda a: Rows(a.X, a.y, a.w, a.groups).are_stray(),
+        lambda a: _rows(a).are_stray(),
     ),
     Rule("ridge", "ridge is negative", lambda a: a.ridge < 0, "column"),
     Rule(
