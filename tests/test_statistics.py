@@ -226,6 +226,43 @@ def test_rounded_dependence_and_a_constant_target():
     assert np.isnan([fit.r_squared, fit.f_statistic]).tolist() == [[False, True]] * 2
 
 
+UNEVEN = np.stack(
+    [w, 0.5 ** np.arange(30.0), np.where(IDS == 3, 0, w), w * 1e30 ** (np.arange(30) == 4)]
+)
+
+
+def every_way(X, y, w):
+    """The same fits by each function that makes a `Fit`."""
+    stream = jaxwls.Stream.empty(X.shape[-1], intercept=True)
+    for part in (slice(0, 13), slice(13, None)):
+        stream = stream.update(X[..., part, :], y[..., part], w[..., part])
+    yield stream.fit()
+    yield jaxwls.fit(X, y, w, intercept=True)
+    yield jaxwls.grouped(X, y, w, groups=0 * IDS, intercept=True)[..., 0]
+    longer = [np.concatenate([a, a], axis) for a, axis in ((X, -2), (y, -1), (w, -1))]
+    yield jaxwls.rolling(*longer, window=30, intercept=True)[..., -1]
+
+
+@pytest.mark.parametrize(("dtype", "backend"), [(np.float32, "portable"), (np.float64, "auto")])
+def test_rounding_noise_is_not_a_finding(dtype, backend):
+    design = X.astype(dtype)
+    levels = np.linspace(1, 100, 20, dtype=dtype)[:, None]
+    flat = levels + 0 * design[:, 0]
+    flat[0, ::2] = np.nextafter(flat[0, ::2], dtype(2))
+    targets = np.stack([flat, levels + 2 * design[:, 0], levels + y.astype(dtype) / 100])
+    with jaxwls.backend(backend):
+        fits = list(every_way(design, targets[:, None], UNEVEN.astype(dtype)[:, None]))
+    for fit in fits:
+        (flat, line, noisy), r_squared = fit.pvalues, fit.r_squared
+        assert np.isnan([r_squared[0], fit.f_statistic[0]]).all()
+        assert np.isnan(flat[..., 1:]).all()
+        assert (line[..., :2] < 1e-30).all()
+        assert np.isnan(line[[0, 2], :, 2:]).all()
+        np.testing.assert_allclose(r_squared[1], 1, 1e-6)
+        assert np.isfinite(noisy).all()
+        np.testing.assert_allclose(r_squared[2], r_squared[2, :, :1] * np.ones(20), 2e-3)
+
+
 def test_student_far_into_the_tail():
     mpmath.mp.dps = 40
     t, df = (

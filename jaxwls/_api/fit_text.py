@@ -83,7 +83,7 @@ def summary(fit: Estimates, names: tuple[str, ...] | None, compute: Callable[...
     lines = [title]
     if fit.robust is not None:
         lines.append(f"Robust tests, on {to_host(fit.robust.df_test):.6g} degrees of freedom")
-    if not fit.centred:
+    if not to_host(fit.constant).any():
         lines.append("R² is uncentred, as the model has no constant")
     for target in np.ndindex(tuple(fit.rss.shape)):
         lines += ["", *(f"target {j}" for j in target)]

@@ -45,6 +45,7 @@ class Problem(Record):
     condensed: Condensed | None = None
     intercept: bool = static(False)  # the first coefficient is outside the penalty and the norm
     dtype: DTypeLike = static(np.float64)  # to which the results will be rounded
+    y_dtype: DTypeLike = static(np.float64)  # in which the user held y
 
     @property
     def batch(self) -> tuple[int, ...]:

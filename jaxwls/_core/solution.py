@@ -25,6 +25,9 @@ class Solution(NamedTuple):
     rank_mask: Array  # (..., P) bool
     rss: Array  # (..., k)
     nobs: Array
+    # The inflation plus the largest scale / rss (see `_kernels/tolerances.py`): by about this
+    # factor, terms cancel in the squares of a row's residual and of its x'F.
+    cancellation: Array
 
 
 class Block(NamedTuple):
@@ -56,6 +59,7 @@ class DualSolution(NamedTuple):
     rank_mask: Array  # only its count means anything
     rss: Array
     nobs: Array
+    cancellation: Array
 
 
 Complete: TypeAlias = Solution | DualSolution

@@ -50,7 +50,7 @@ def empty(P: int, k: int, intercept: bool, batch: tuple[int, ...]) -> State:
     is_invalid: PyTree = np.zeros(batch, bool)
     factor = RFactor(zeros(P, P + k), zeros(P, P), zeros(k), zeros(), is_invalid)
     levels = zeros(0 if intercept else P)
-    totals = Totals(zeros(), zeros(), zeros(), zeros(k), zeros(k), zeros(k), levels)
+    totals = Totals(zeros(), zeros(), zeros(), zeros(), zeros(k), zeros(k), zeros(k), levels)
     stored = SufficientStatistics(factor, zeros(P, P + k), zeros(k), totals)
     return State(stored, rank_tolerance(np.float64))
 
@@ -90,10 +90,12 @@ def merge(a: State, b: State) -> State:
 def fit(state: State, like: Problem, cov: str | None, multi_target: bool) -> Estimates:
     """`like` gives the ridge, the intercept and the number of batch axes. Its rows are not read."""
     tolerance, batch_axes = jnp.asarray(state.rank_tolerance), like.rows.row_axis
+    dtype = np.float32 if tolerance.dtype == np.float32 else np.float64
     like = like.replace(
         rows=None,
         rank_tolerance=prepend_axes(lax.stop_gradient(tolerance), batch_axes - tolerance.ndim),
-        dtype=np.float32 if tolerance.dtype == np.float32 else np.float64,
+        dtype=dtype,
+        y_dtype=dtype,
     )
 
     def finish(problem: Problem, solution: Solution, underlying: Underlying) -> Estimates:

@@ -19,7 +19,8 @@ from .._jax.autodiff import tangent_only
 from .._kernels.results import Totals
 from .._solver import tsqr
 from .._solver.tsqr import RFactor
-from .._statistics.estimates import Underlying, totals_of
+from .._statistics.estimates import Underlying
+from .._statistics.totals import totals_of
 
 
 class SufficientStatistics(NamedTuple):
@@ -56,12 +57,15 @@ def merge_totals(a: Totals, b: Totals) -> Totals:
     a_share, b_share = (divide(part.weight, weight)[..., None] for part in (a, b))
     between = a.weight[..., None] * b_share * gap**2
     between += 2 * gap * (a_share * b.centred_sum - b_share * a.centred_sum)
+    # From the heavier part's mean, so equal means stay equal and a light part adds no rounding.
+    mean = masked(a.weight > b.weight, a.mean + b_share * gap, b.mean - a_share * gap)
     common_levels = jnp.where(a.levels == b.levels, a.levels, jnp.inf)
     return Totals(
         nobs=a.nobs + b.nobs,
         weight=weight,
+        largest_weight=jnp.maximum(a.largest_weight, b.largest_weight),
         log_weight=a.log_weight + b.log_weight,
-        mean=a_share * a.mean + b_share * b.mean + divide(centred_sum, weight[..., None]),
+        mean=mean + divide(centred_sum, weight[..., None]),
         centred_squares=a.centred_squares + b.centred_squares + between,
         centred_sum=masked(weight == 0, centred_sum),
         levels=masked(a.nobs > 0, masked(b.nobs > 0, common_levels, a.levels), b.levels),
@@ -82,6 +86,7 @@ def forget_totals(totals: Totals, log_factor: Array) -> Totals:
     factor = jnp.exp(log_factor)
     return totals._replace(
         weight=totals.weight * factor,
+        largest_weight=totals.largest_weight * factor,
         log_weight=totals.log_weight + totals.nobs * log_factor,
         centred_squares=totals.centred_squares * factor[..., None],
         centred_sum=totals.centred_sum * factor[..., None],

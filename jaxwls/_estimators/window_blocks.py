@@ -23,7 +23,8 @@ from .._jax.float64 import to_float64
 from .._jax.tiles import Index, assemble, take, tile_length
 from .._solver import tsqr
 from .._solver.entry import with_solution
-from .._statistics.estimates import Estimates, Underlying, estimate, totals_of
+from .._statistics.estimates import Estimates, Underlying, estimate
+from .._statistics.totals import totals_of
 from . import sufficient, window_scan
 from .sufficient import SufficientStatistics
 

@@ -42,6 +42,7 @@ def to_problem(given: Data, form: Form, **others: tuple[Array | None, int]) -> t
         ridge=ridge,
         intercept=form.intercept,
         dtype=result_dtype(X, y, w),
+        y_dtype=y.dtype,
     )
     if groups is not None:
         problem = insert_axis(problem, X.ndim - 2)

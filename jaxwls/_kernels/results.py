@@ -20,8 +20,10 @@ class Totals(NamedTuple):
 
     nobs: Array
     weight: Array  # Σ w
+    largest_weight: Array
     log_weight: Array  # Σ log w
-    mean: Array  # of y, weighted, (..., k)
+    # Of y, weighted, (..., k). If y is constant or one row has all the weight, it is that value.
+    mean: Array
     centred_squares: Array  # Σ w (y − mean)²
     # Σ w (y − mean). It is zero, but if all weights are, it has the tangent that `mean` cannot.
     centred_sum: Array

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from .._core.rows import Rows
 
+ROUNDING = 1e-16
+
 # The inverse of a moment is multiplied by inflations of up to 1e11 and by other moments. This keeps
 # such products, and the terms of the moment itself, 100 orders of magnitude inside float64's range.
 SMALLEST_MOMENT = 1e-200
@@ -38,14 +40,18 @@ class Tolerances(NamedTuple):
     may_overflow: bool  # whether valid data can have moments that are not finite
 
 
+def growth(rows: Rows) -> float:
+    """Sums run in blocks of about 64 rows, whose errors then add like a random walk."""
+    return math.sqrt(1 + rows.n / 64)
+
+
 def tolerances(rows: Rows, *, is_single: bool, complete: bool) -> Tolerances:
     """For results in float32 or float64. A `complete` solution needs a good factor and rss too."""
-    # Sums run in blocks of about 64 rows, whose errors then add like a random walk.
-    growth = math.sqrt(1 + rows.n / 64)
+    walk = growth(rows)
     # Cholesky QR twice needs X·F to be nearly orthonormal: u · inflation ≤ 0.01.
-    for_qr = min(MOST_INFLATION, 1e14 / growth)
+    for_qr = min(MOST_INFLATION, 1e14 / walk)
     # Below u · inflation = 1e-8, the factor's error vanishes in float32's rounding of 6e-8.
-    for_cholesky_qr2 = 1e8 / growth
+    for_cholesky_qr2 = 1e8 / walk
     # The squares of float32 values, times a float32 weight, stay below 1e116.
     may_overflow = any(a is not None and a.dtype.itemsize > 4 for a in (rows.X, rows.y, rows.w))
 
@@ -55,9 +61,9 @@ def tolerances(rows: Rows, *, is_single: bool, complete: bool) -> Tolerances:
             inflation_for_cholesky_qr2=for_cholesky_qr2,
             inflation_for_refinement=for_cholesky_qr2,
             # The rss has an error of u · scale, which must stay below 1e-7 of it.
-            least_rss_share=1e-9 * growth if complete else NEVER,
+            least_rss_share=1e-9 * walk if complete else NEVER,
             # In the user's units, ‖δβ‖² ≈ u² · inflation · trace(A⁻¹) · scale. Allow (1e-8)² ‖β‖².
-            drift=1e-16 * growth**2,
+            drift=ROUNDING * walk**2,
             may_overflow=may_overflow,
         )
 

@@ -25,5 +25,7 @@ def refine_chunk(chunk: Chunk, first: Solution | Coefficients) -> Solution | Coe
         return cholesky.cholesky_qr2(first, ridge, moments)
     plain = moments(None, None)
     F, diagonal = cholesky.factor(plain.gram, ridge)
-    factored = Solution(first.coef, first.verdict, F, diagonal != 0, plain.squares, plain.nobs)
+    factored = Solution(
+        first.coef, first.verdict, F, diagonal != 0, plain.squares, plain.nobs, jnp.zeros(())
+    )
     return coefficients_only(cholesky.cholesky_qr2(factored, ridge, moments))

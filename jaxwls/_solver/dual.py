@@ -148,6 +148,7 @@ def _solve_reduced(problem: Problem, live: Array, pick: bool) -> tuple[DualSolut
         rank_mask=jnp.arange(problem.rows.P) < rank[..., None],
         rss=small.rss,
         nobs=small.nobs,
+        cancellation=sum((span.inflation for span in spans), small.cancellation),
     )
     return solution, needs_picks
 

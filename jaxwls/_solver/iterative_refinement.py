@@ -11,6 +11,7 @@ from jax import Array, lax
 from .._core.masking import finite, masked, masked_columns
 from .._core.rows import Rows
 from .._core.solution import Solution
+from .._kernels.portable.cholesky import cancellation
 from .chunks import Chunk, Tile
 
 # QR's error, eps · inflation · relative residual, reaches float32's rounding from here on.
@@ -64,4 +65,7 @@ def refine_in_extra_precision(
         score = high + low - (0 if ridge is None else ridge[..., None] * coef)
         return coef + masked_columns(wanted, finite(F @ (F.mT @ score)))
 
-    return solution._replace(coef=lax.cond(wanted.any(), step, lambda: coef))
+    return solution._replace(
+        coef=lax.cond(wanted.any(), step, lambda: coef),
+        cancellation=cancellation(inflation[..., 0], scale, solution.rss),
+    )

@@ -114,4 +114,5 @@ def solve(factor: RFactor, ridge: Array | None, tolerance: Array, intercept: boo
         rank_mask=rank_mask,
         rss=masked(is_valid, rss + factor.rss),
         nobs=masked(is_valid, factor.nobs),
+        cancellation=jnp.zeros_like(factor.nobs),
     )

@@ -13,22 +13,18 @@ from .._core.solution import Complete, Solution
 from .._jax.double_float import DoubleFloat, join, split
 from .._jax.float64 import to_float64
 from .._jax.records import Record, static
-from .._kernels import passes
 from .._kernels.results import Totals
 from .._solver import derivatives
-from . import sandwich
+from . import noise, sandwich
 from .influence import hat_trace
 from .output import Output, output_for
 from .sandwich import Covariance
-
-# The mean of a constant y is off by a few eps, which leaves (1e-15)² of its sum of squares.
-ROUNDING_OF_CENTRED_SQUARES = 1e-30
+from .totals import constant_column, totals_of
 
 
 class Robust(NamedTuple):
     meat: Array  # (..., k, P, P): the covariance is rss·F·meat·F'. NaN if it is not defined.
     df_test: Array
-    constant: Array  # (..., P): marks the constant's column, if the model has one
 
 
 class Prior(NamedTuple):
@@ -54,7 +50,8 @@ class Estimates(Record):
     root_rss: Array
     root_explained: Array  # signed. Explained is the rss of the mean (or of zero) minus the fit's
     varies: Array  # whether y leaves anything to explain
-    centred: Array
+    root_rounding: Array  # of the rss that rounding could leave, if the fit is exact; else 0
+    constant: Array  # (..., P): marks the constant's column, if the model has one
     log_weight: Array  # Σ log w
     rank_tolerance: Array
     inverse_factor: DoubleFloat | None  # see `Solution`
@@ -70,21 +67,6 @@ class Underlying(NamedTuple):
 
     totals: Totals
     rss: Array  # to be added to the solution's
-
-
-def totals_of(problem: Problem) -> Totals:
-    """With an intercept, there is no need to look for a constant column."""
-    return passes.totals(problem.rows, with_levels=not problem.intercept)
-
-
-def _constant_column(problem: Problem, totals: Totals) -> Array:
-    """A mask of the intercept, or else of the first column that is a nonzero constant."""
-    if problem.intercept:
-        return jnp.broadcast_to(
-            jnp.arange(problem.rows.P) == 0, (*totals.nobs.shape, problem.rows.P)
-        )
-    is_constant = (totals.levels != 0) & jnp.isfinite(totals.levels)
-    return is_constant & (is_constant.cumsum(-1) == 1)
 
 
 def _prior(problem: Problem, coef: Array, output: Output) -> Prior:
@@ -113,11 +95,11 @@ def estimate(
     parameters = masked(output.valid, hat_trace(problem, solution))
     df_resid = jnp.maximum(nobs - parameters, 0) if problem.ridge is None else nobs - parameters
 
-    constant = _constant_column(problem, totals)
-    centred = constant.any(-1)
+    constant = constant_column(problem, totals) != 0
+    centred, varies = constant.any(-1), noise.varies(problem, totals)
     of_mean = totals.weight[..., None] * totals.mean**2
-    is_real = totals.centred_squares > ROUNDING_OF_CENTRED_SQUARES * of_mean
-    total_squares = masked(is_real, totals.centred_squares) + masked(~centred, of_mean)
+    total_squares = totals.centred_squares + masked(~centred, of_mean)
+    rounding = noise.rss_of_exact_fit(problem, totals, coef, parameters)
 
     inverse_factor = rank_mask = robust = None
     if cov is not None:
@@ -127,7 +109,7 @@ def estimate(
         if cov != "classical":
             sums, is_defined, df_test = sandwich.meat(problem, solution, cov, nobs, df_resid)
             meat = masked(is_defined, divide(sums, rss[..., None, None]), jnp.nan)
-            robust = Robust(meat.astype(problem.dtype), output.for_all_targets(df_test), constant)
+            robust = Robust(meat.astype(problem.dtype), output.for_all_targets(df_test))
     return Estimates(
         coef=split(output.unrounded(coef), problem.dtype),
         status=verdicts.to_status(solution.verdict),
@@ -139,8 +121,9 @@ def estimate(
         parameters=output.for_all_targets(parameters),
         root_rss=output.per_target(root(rss)),
         root_explained=output.per_target(root(total_squares - rss) - root(rss - total_squares)),
-        varies=jnp.broadcast_to(total_squares > 0, rss.shape),
-        centred=centred,
+        varies=jnp.broadcast_to(varies, rss.shape),
+        root_rounding=output.per_target(root(jnp.where(rss <= rounding, rounding, 0))),
+        constant=constant,
         log_weight=output.for_all_targets(totals.log_weight),
         rank_tolerance=jnp.broadcast_to(problem.rank_tolerance, batch).astype(jnp.float32),
         inverse_factor=inverse_factor,
@@ -172,12 +155,13 @@ class WorkingEstimates:
         self.output = Output(valid, stored.rss.dtype, stored.multi_target)
         self.coef = per_target(join(stored.coef))
         self.rss = per_target(stored.root_rss) ** 2
+        self.root_rounding = per_target(stored.root_rounding)
         root_explained = per_target(stored.root_explained)
         self.explained = root_explained * abs(root_explained)
         self.df_resid = per_problem(stored.df_resid)
         self.df_test = per_problem(stored.robust.df_test) if stored.robust else self.df_resid
         self.parameters = per_problem(stored.parameters)
-        self.centred = per_problem(stored.centred)
+        self.centred = per_problem(stored.constant.any(-1))
         self.log_weight = per_problem(stored.log_weight)
         self.nobs = self.df_resid + self.parameters  # `stored.nobs` stops at 2³¹ − 1
         self.dispersion = divide(self.rss, self.df_resid)

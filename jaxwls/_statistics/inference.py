@@ -65,10 +65,17 @@ def stderr(fit: WorkingEstimates) -> Array:
     return _defined(is_defined, values)
 
 
+def _is_rounding(fit: WorkingEstimates) -> Array:
+    """Whether a coefficient of an exact fit is zero up to rounding. It then tests nothing."""
+    reach = root(short_sum(fit.range_factor**2))[..., None] * fit.root_rounding[..., None, :]
+    is_flat = ~fit.stored.varies & (fit.centred > 0)
+    return (abs(fit.coef) < reach) | (is_flat[..., None, :] & ~fit.stored.constant[..., None])
+
+
 def tvalues(fit: WorkingEstimates) -> Array:
     exact = jnp.where(fit.coef == 0, jnp.nan, jnp.where(fit.coef > 0, jnp.inf, -jnp.inf))
     errors, is_defined = _stderr(fit)
-    return _defined(is_defined, divide(fit.coef, errors, exact))
+    return _defined(is_defined & ~_is_rounding(fit), divide(fit.coef, errors, exact))
 
 
 def pvalues(fit: WorkingEstimates) -> Array:

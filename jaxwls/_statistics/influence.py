@@ -14,15 +14,15 @@ from .._jax.autodiff import accelerated
 from .._jax.float64 import to_float64
 from .._kernels import passes
 from .._kernels.portable.sums import fitted_values
-from .._kernels.tolerances import LEAST_ONE_MINUS_LEVERAGE
+from .._kernels.tolerances import LEAST_ONE_MINUS_LEVERAGE, ROUNDING, growth
 from .._solver import derivatives
-from .noise import rounding
+from .noise import rss_of_exact_fit
+from .totals import totals_of
 
 # The rss without a row is a difference. Below this share of the whole rss it has less than four
 # digits left in float64, and the row's studentized residual is given as infinite.
 LEAST_RSS_SHARE = 1e-10
-# For float32 results the solver may stop at an error of 1e-8, though it is mostly far smaller. So
-# the share is this many times the error that the residuals show, but never more than 1e-8 needs.
+# So it is where the solver's error leaves fewer digits, but that error is never above 1e-7.
 ERROR_MARGIN, MOST_RSS_SHARE = 1e5, 1e-3
 
 
@@ -83,20 +83,17 @@ def influence(problem: Problem, solution: Complete) -> Influence:
     return accelerated(_influence, in_float64, problem, solution)
 
 
-def _checked_rss(rss: Array, e: Array, w: Array, h: Array, hat_trace: Array) -> tuple[Array, Array]:
-    """The rss from the residuals themselves, and the least share of it that means anything."""
-    direct = (w * e**2).sum(-2, keepdims=True)
-    # Under very heavy rows, whose residuals are only rounding, the solver's is the right one.
-    error = divide(abs(direct - rss), rss)
-    better = jnp.where(error < 1e-6, direct, rss)
-    error += abs(h.sum(-2, keepdims=True) - hat_trace)
-    return better, jnp.clip(
-        ERROR_MARGIN * lax.stop_gradient(error), LEAST_RSS_SHARE, MOST_RSS_SHARE
-    )
+def _least_rss_share(problem: Problem, solution: Complete) -> Array:
+    """The least share of the rss that means anything, (..., 1, 1)."""
+    # For float32 results the solver may stop at the normal equations. Otherwise it equals QR.
+    loss = solution.cancellation if problem.is_single else jnp.sqrt(solution.cancellation)
+    error = ROUNDING * growth(problem.rows) * loss
+    return jnp.clip(ERROR_MARGIN * error, LEAST_RSS_SHARE, MOST_RSS_SHARE)[..., None, None]
 
 
 def _influence(problem: Problem, solution: Complete) -> Influence:
     parameters = hat_trace(problem, solution)[..., None, None]
+    coef = derivatives.coefficients(problem, solution)
     leverage, fitted = _leverage_and_fitted(problem, solution)
     residuals = problem.rows.targets() - fitted
     is_known, w = jnp.isfinite(residuals), problem.rows.weights()[..., None]
@@ -107,18 +104,16 @@ def _influence(problem: Problem, solution: Complete) -> Influence:
 
     can_leave = 1 - h > LEAST_ONE_MINUS_LEVERAGE
     one_minus_h = jnp.where(can_leave, 1 - h, 0)
-    loo = divide(e, one_minus_h)
-    least_share = jnp.full((), LEAST_RSS_SHARE)
-    if problem.is_single:
-        rss, least_share = _checked_rss(rss, jnp.where(is_present, e, 0), w, h, parameters)
-    rss_without = rss - w * e * loo
-    deviation = root(divide(rss_without, df_resid - 1) * one_minus_h / w)
-    is_gross = rss_without <= least_share * rss
-    studentized = jnp.where(is_gross, jnp.where(e < 0, -jnp.inf, jnp.inf), divide(e, deviation))
-    # Of an exact fit, the residuals are only the rounding of y.
-    size = jnp.where(is_present, abs(problem.rows.targets()), 0).max(-2, keepdims=True, initial=0)
-    largest = jnp.where(is_present, abs(e), 0).max(-2, keepdims=True, initial=0)
-    has_scatter = largest > rounding(problem.dtype) * size
+    # Each result divides only last, since XLA stores a quotient that several of them share.
+    squares = w * e**2
+    rest = rss * one_minus_h - squares  # the rss without the row, times 1 − h
+    is_gross = rest <= _least_rss_share(problem, solution) * rss * one_minus_h
+    studentized = e * root(divide(w * (df_resid - 1), rest))
+    studentized = jnp.where(is_gross, jnp.where(e < 0, -jnp.inf, jnp.inf), studentized)
+    fixed = lax.stop_gradient(problem)
+    has_scatter = (
+        rss > rss_of_exact_fit(fixed, totals_of(fixed), coef, parameters[..., 0, 0])[..., None, :]
+    )
     cooks_scale = parameters * divide(rss, df_resid)
 
     def shown(values: Array, is_defined: Array) -> Array:
@@ -128,9 +123,10 @@ def _influence(problem: Problem, solution: Complete) -> Influence:
         fitted=fitted,
         residuals=residuals,
         leverage=leverage,
-        loo_residuals=shown(loo, can_leave),
+        loo_residuals=shown(divide(e, one_minus_h), can_leave),
         studentized=shown(studentized, can_leave & (df_resid > 1) & has_scatter),
         cooks_distance=shown(
-            divide(w * loo**2 * h, cooks_scale), can_leave & (cooks_scale > 0) & has_scatter
+            divide(squares * h, one_minus_h**2 * cooks_scale),
+            can_leave & (cooks_scale > 0) & has_scatter,
         ),
     )

@@ -25,7 +25,7 @@ def f_statistic(fit: WorkingEstimates) -> Array:
     assert meat is not None
     identity = jnp.eye(rank_mask.shape[-1])
     R = masked(rank_mask, invert(masked(fit.output.valid, fit.inverse_factor, identity)))
-    constant = matmul(R, robust.constant[..., None])
+    constant = matmul(R, fit.stored.constant[..., None])
     along_constant = divide(constant * constant.mT, (constant**2).sum(-2, keepdims=True))
     tested = (identity * rank_mask[..., None] - along_constant)[..., None, :, :]
     count = fit.stored.rank[..., None] - fit.centred

@@ -21,3 +21,22 @@ def inflations(F: Pointer, diagonal: Pointer, P: int) -> tuple[Lanes, Lanes]:
         squares = where(diagonal[i] == 0.0, 0.0, dot(row, 1, row, 1, P - i))
         inflation, variance = inflation + squares * diagonal[i], variance + squares
     return inflation, variance
+
+
+@jitable
+def scale_and_norm(
+    squares: Lanes, coef: Pointer, step: int, diagonal: Pointer, P: int
+) -> tuple[Lanes, Lanes]:
+    """The scale of `tolerances.py` and ‖β‖², for one target."""
+    scale, norm = squares, splat(0.0)
+    for i in range(P):
+        square = coef[i * step] * coef[i * step]
+        scale, norm = scale + square * diagonal[i], norm + square
+    return scale, norm
+
+
+@inlined
+def larger_ratio(so_far: Lanes, scale: Lanes, rss: Lanes) -> Lanes:
+    """Of that and scale / rss. A target that is zero or NaN does not count."""
+    ratio = scale / where(rss > 0.0, rss, 0.0)
+    return where(ratio > so_far, ratio, so_far)

@@ -18,7 +18,7 @@ from ..tolerances import SMALLEST_MOMENT, Tolerances
 from . import in_lanes
 from .accumulate import PLAIN, PRECONDITIONED, RESIDUALS, Spacing, accumulate, set_transform
 from .buffers import Buffer, entry
-from .bundles import dot, inflations
+from .bundles import dot, inflations, larger_ratio, scale_and_norm
 from .calls import Input, launch, split_count, unpack
 from .handler import FINISHED, NO_MEMORY
 from .row_buffers import (
@@ -79,6 +79,7 @@ class Bundle(NamedTuple):
     ridge: Pointer
     diagonal: Pointer
     nobs: Pointer
+    cancellation: Pointer
     spare: Pointer  # for `in_lanes`
 
 
@@ -100,7 +101,8 @@ def _bundle(memory: Pointer, P: int, k: int) -> Bundle:
         ridge=by_column,
         diagonal=by_column + P,
         nobs=by_column + 2 * P,
-        spare=by_column + (2 * P + 1),
+        cancellation=by_column + (2 * P + 1),
+        spare=by_column + (2 * P + 2),
     )
 
 
@@ -248,13 +250,13 @@ def _solve_bundle(
     trusted = finite & (inflation < limits.inflation_for_qr) & (tiny == 0.0) & (bad_ridge == 0.0)
     needs_factor = inflation > limits.inflation_for_cholesky_qr2
     is_inexact = inflation > limits.inflation_for_refinement
+    ratio = zero
     for j in range(k):
-        scale, norm = B.squares[j], zero
-        for i in range(P):
-            square = B.coef[i * k + j] * B.coef[i * k + j]
-            scale, norm = scale + square * B.diagonal[i], norm + square
+        scale, norm = scale_and_norm(B.squares[j], B.coef + j, k, B.diagonal, P)
+        ratio = larger_ratio(ratio, scale, B.rss[j])
         is_inexact = is_inexact | (B.rss[j] < scale * limits.least_rss_share)
         is_inexact = is_inexact | (inflation * variance * scale * limits.drift > norm)
+    B.cancellation[0] = inflation + ratio
     if bits(is_inexact & trusted & leading(count)):
         mode = PRECONDITIONED if bits(needs_factor & trusted & leading(count)) else RESIDUALS
         _gather_moments(data, S, B, first, count, mode)
@@ -280,7 +282,7 @@ def solve_stack(frame: int, begin: int, end: int) -> int:
     call = unpack(frame, Call)
     data, out = open_rows(call.rows, call.out.coef), call.out
     P, k = data.L.P, data.L.k
-    registers = 3 * P * (P + k) + 2 * (P + k) + 1 + in_lanes.ADDRESS_REGISTERS
+    registers = 3 * P * (P + k) + 2 * (P + k + 1) + in_lanes.ADDRESS_REGISTERS
     memory = allocate(scratch_size(data.L) + LANES * registers + in_lanes.SCRATCH)
     if is_null(memory):
         return NO_MEMORY
@@ -305,6 +307,7 @@ def solve_stack(frame: int, begin: int, end: int) -> int:
             _scatter(out.inverse_factor, B.F, verdict, first, count)
             _scatter(out.rss, B.rss, verdict, first, count)
             _scatter(out.nobs, B.nobs, verdict, first, count)
+            _scatter(out.cancellation, B.cancellation, verdict, first, count)
             rank_mask = as_bytes(out.rank_mask.array[0]) + first * P
             for b in range(count):
                 for i in range(P):

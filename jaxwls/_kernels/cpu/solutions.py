@@ -15,6 +15,7 @@ class SolutionOutputs(NamedTuple):
     rank_mask: Output = None
     rss: Output = None
     nobs: Output = None
+    cancellation: Output = None
 
     def solved(self) -> Solution | Coefficients:
         if self.inverse_factor is None:
@@ -31,4 +32,5 @@ def solution_outputs(P: int, k: int, complete: bool, *leading: int) -> SolutionO
         rank_mask=Result((*leading, P), np.bool_),
         rss=Result((*leading, k)),
         nobs=Result(leading),
+        cancellation=Result(leading),
     )

@@ -22,8 +22,10 @@ from .simd import (
     exponent,
     inlined,
     is_null,
+    largest,
     leading,
     mantissa,
+    maximum,
     product,
     read_one,
     release,
@@ -39,6 +41,7 @@ class Call(NamedTuple):
     rows: RowArguments
     nobs: Output
     weight: Output
+    largest_weight: Output
     log_weight: Output
     mean: Output
     centred_squares: Output
@@ -74,20 +77,22 @@ def add_totals(frame: int, begin: int, end: int) -> int:
     for problem in range(begin, end):
         rows = row_range(data, problem)
         # One logarithm per problem: multiply the mantissas and add the exponents.
-        nobs, weight, fraction, power = 0, splat(0.0), splat(1.0), splat(0.0)
+        nobs, weight, heaviest = 0, splat(0.0), splat(0.0)
+        fraction, power = splat(1.0), splat(0.0)
         for at in range(rows.begin, rows.end, LANES):
             w = _weights(rows, at, spare)
-            nobs, weight = nobs + count_set(w > 0.0), weight + w
+            nobs, weight, heaviest = nobs + count_set(w > 0.0), weight + w, maximum(w, heaviest)
             w = where(w > 0.0, w, 1.0)
             fraction *= mantissa(w)
             fraction, power = mantissa(fraction), power + (exponent(w) + exponent(fraction))
         as_doubles(call.nobs.array[0])[problem] = nobs
         as_doubles(call.weight.array[0])[problem] = total(weight)
+        as_doubles(call.largest_weight.array[0])[problem] = largest(heaviest)
         log_weight = np.log(product(fraction)) + np.log(2.0) * total(power)
         as_doubles(call.log_weight.array[0])[problem] = log_weight
         for j in range(k):
             mean, squares = 0.0, 0.0
-            for _ in range(2):  # about zero, then about the mean
+            for turn in range(3):  # about zero, about the mean, and again if its rounding shows
                 first, second = splat(0.0), splat(0.0)
                 for at in range(rows.begin, rows.end, LANES):
                     w = _weights(rows, at, spare)
@@ -96,6 +101,8 @@ def add_totals(frame: int, begin: int, end: int) -> int:
                     first, second = first + w * y, second + w * y * y
                 shift = total(first) / total(weight) if nobs else 0.0
                 mean, squares = mean + shift, total(second) - shift * total(first)
+                if turn > 0 and squares >= total(second) / 2:
+                    break
             as_doubles(call.mean.array[0])[problem * k + j] = mean
             as_doubles(call.centred_squares.array[0])[problem * k + j] = max(squares, 0.0)
         for j in range(levels):
@@ -108,11 +115,14 @@ def add_totals(frame: int, begin: int, end: int) -> int:
 def totals(rows: Rows, *, with_levels: bool) -> Totals:
     one, each = Result(()), Result((rows.k,))
     levels = Result((rows.X.shape[-1] if with_levels else 0,))
-    call = Call(row_arguments(rows), one, one, one, mean=each, centred_squares=each, levels=levels)
+    call = Call(
+        row_arguments(rows), one, one, one, one, mean=each, centred_squares=each, levels=levels
+    )
     done = launch(add_totals, call, rows.batch, cycles=200 + 2 * rows.k * rows.n // rows.num_groups)
     return Totals(
         nobs=done.nobs,
         weight=done.weight,
+        largest_weight=done.largest_weight,
         log_weight=done.log_weight,
         mean=done.mean,
         centred_squares=done.centred_squares,

@@ -18,7 +18,7 @@ from .. import passes
 from ..results import Totals
 from ..tolerances import SMALLEST_MOMENT, Tolerances
 from .buffers import Buffer, entry
-from .bundles import dot, inflations
+from .bundles import dot, inflations, larger_ratio, scale_and_norm
 from .calls import Input, Output, Result, launch, unpack
 from .handler import FINISHED, NO_MEMORY, schedule
 from .row_buffers import PLAIN_ROWS, RowArguments, open_rows, row_arguments, row_range
@@ -60,8 +60,9 @@ class Call(NamedTuple):
     stretch: int
     inflation_for_qr: float
     out: SolutionOutputs
-    root_weight: Output  # ±√Σw
-    scaled_mean: Output  # the mean of y, times that
+    weight: Output
+    largest_weight: Output
+    mean: Output
     centred_squares: Output
     log_weight: Output
     levels: Output
@@ -84,7 +85,8 @@ class LanePlaces(NamedTuple):
 class State(NamedTuple):
     """Offsets into a state, after the P × (P + k) factor of √W·[X y] and its k leftover squares."""
 
-    mean: int  # the same for √W·[1 y], which gives the mean and the centred squares
+    weights: int  # Σ w, the largest w, and the k centred squares of y
+    mean: int  # of each y
     counts: int  # nobs, Σ log w
     extremes: int  # the largest x and −x of each column
     size: int
@@ -113,12 +115,12 @@ def _absorb(T: Pointer, P: int, k: int, B: Pointer, rows: int) -> None:
 def _copy(to: Pointer, source: Pointer, L: TileShape, S: State, log_factor: float) -> None:
     """The state of the same rows, with their weights times exp(`log_factor`)."""
     root = np.exp(log_factor / 2) if log_factor else 1.0
-    for i in range(S.size):
-        to[i] = source[i] * root if i < S.counts else source[i]
-    if log_factor:  # the leftover squares take the factor, not its root
-        for c in range(L.k):
-            to[S.mean - 1 - c] *= root
-            to[S.counts - 1 - c] *= root
+    for i in range(S.weights - L.k):
+        to[i] = source[i] * root
+    for i in range(S.weights - L.k, S.mean):
+        to[i] = source[i] * (root * root)
+    for i in range(S.mean, S.size):
+        to[i] = source[i]
     to[S.counts + 1] += to[S.counts] * log_factor
 
 
@@ -126,10 +128,17 @@ def _copy(to: Pointer, source: Pointer, L: TileShape, S: State, log_factor: floa
 def _merge(T: Pointer, B: Pointer, L: TileShape, S: State, rows: int) -> None:
     """Add the state B, whose factor has only `rows` rows, to T. B is used up."""
     _absorb(T, L.P, L.k, B, rows)
-    _absorb(T + S.mean, 1, L.k, B + S.mean, 1)
-    for c in range(L.k):
-        T[S.mean - 1 - c] += B[S.mean - 1 - c]
-        T[S.counts - 1 - c] += B[S.counts - 1 - c]
+    old, new = T[S.weights], B[S.weights]
+    per_weight = where(old + new > 0.0, 1.0 / (old + new), 0.0)
+    for c in range(L.k):  # Chan's update, as in `_estimators/sufficient.py`
+        rss, squares, mean = S.weights - 1 - c, S.weights + 2 + c, S.mean + c
+        gap = B[mean] - T[mean]
+        T[rss] += B[rss]
+        T[squares] += B[squares] + old * per_weight * new * gap * gap
+        T[mean] = where(
+            old > new, T[mean] + new * per_weight * gap, B[mean] - old * per_weight * gap
+        )
+    T[S.weights], T[S.weights + 1] = old + new, maximum(T[S.weights + 1], B[S.weights + 1])
     for i in range(S.counts, S.size):
         T[i] = T[i] + B[i] if i < S.extremes else maximum(T[i], B[i])
 
@@ -154,29 +163,28 @@ def _add_row(
             continue
         w = read_one(rows.w, at) if rows.w[0] else 1.0
         if w != 0:
-            own[0] = own[S.mean * LANES] = own[S.counts * LANES] = 1.0
-            own[(S.counts + 1) * LANES], own[S.size * LANES] = read_one(logs, at), w
+            own[0] = own[S.counts * LANES] = 1.0
+            own[(S.counts + 1) * LANES], own[S.weights * LANES] = read_one(logs, at), w
             for j in range(L.p):
                 own[(L.ones + j) * LANES] = read_one(rows.X, at * L.p + j)
             for c in range(L.k):
                 y = read_one(rows.y, at * L.k + c)
-                own[(P + c) * LANES] = own[(S.mean + 1 + c) * LANES] = y
+                own[(P + c) * LANES] = own[(S.mean + c) * LANES] = y
     present = B[S.counts] > 0.0
     for j in range((S.size - S.extremes) // 2):
         B[S.extremes + 2 * j] = where(present, B[j], -np.inf)
         B[S.extremes + 2 * j + 1] = where(present, 0.0 - B[j], -np.inf)
-    root = sqrt(where(present, B[S.size], 0.0)) * (np.exp(log_factor / 2) if log_factor else 1.0)
+    root = sqrt(B[S.weights]) * (np.exp(log_factor / 2) if log_factor else 1.0)
     for j in range(q):
         B[j] *= root
-    for j in range(1 + L.k):
-        B[S.mean + j] *= root
+    B[S.weights] = B[S.weights + 1] = root * root
     B[S.counts + 1] += B[S.counts] * log_factor
     _merge(T, B, L, S, 1)
 
 
 @jitable
 def _solve(T: Pointer, out: Pointer, ridge: Pointer, L: TileShape, S: State, trust: float) -> Lanes:
-    """Put coef, F, rss and the diagonal of X'WX + Λ in `out`, and return the verdict."""
+    """Return the verdict. `out` gets coef, F, rss, diag(X'WX + Λ) and the cancellation."""
     P, k, q = L.P, L.k, L.P + L.k
     F, rss = out + P * k, out + P * q
     diagonal, zero = rss + k, splat(0.0)
@@ -189,15 +197,20 @@ def _solve(T: Pointer, out: Pointer, ridge: Pointer, L: TileShape, S: State, tru
         for i in range(j):
             F[i * P + j] = (zero - dot(F + (i * P + i), 1, T + (i * q + j), q, j - i)) * inverse
             F[j * P + i] = zero
+    ratio = zero
     for c in range(k):
         rss[c] = T[P * q + c]
+        squares = rss[c] + dot(T + (P + c), q, T + (P + c), q, P)
         for i in range(P):
             coef = out[i * k + c] = dot(F + (i * P + i), 1, T + (i * q + P + c), q, P - i)
             rss[c] -= ridge[i] * coef * coef
             doubts += coef * 0.0
         doubts += rss[c] * 0.0
         rss[c] = maximum(rss[c], zero)
-    trusted = (inflations(F, diagonal, P)[0] < trust) & (doubts == 0.0)
+        ratio = larger_ratio(ratio, scale_and_norm(squares, out + c, k, diagonal, P)[0], rss[c])
+    inflation = inflations(F, diagonal, P)[0]
+    diagonal[P] = inflation + ratio
+    trusted = (inflation < trust) & (doubts == 0.0)
     if bits(trusted) != (1 << LANES) - 1:
         for i in range(P * q + k):
             out[i] = where(trusted, out[i], 0.0)
@@ -221,9 +234,9 @@ def solve_stretches(frame: int, begin: int, end: int) -> int:
     data, stretch = open_rows(call.rows, call.out.coef), call.stretch
     L, n, P, k = data.L, data.n, data.L.P, data.L.k
     q, levels = P + k, call.levels.size // n
-    counts = P * q + 3 * k + 1
-    S = State(P * q + k, counts, counts + 2, counts + 2 + 2 * levels)
-    size, chunks = S.size + 1, (stretch + CHUNK - 1) // CHUNK
+    counts = P * q + 3 * k + 2
+    S = State(P * q + k, counts - k, counts, counts + 2, counts + 2 + 2 * levels)
+    size, chunks = S.size, (stretch + CHUNK - 1) // CHUNK
     memory = allocate(LANES * (size * (5 + CHUNK + chunks) + 2 * P))
     if is_null(memory):
         return NO_MEMORY
@@ -282,11 +295,13 @@ def solve_stretches(frame: int, begin: int, end: int) -> int:
             _store(call.out.coef, out, P * k, lanes)
             _store(call.out.inverse_factor, out + P * k, P * P, lanes)
             _store(call.out.rss, out + P * q, k, lanes)
+            _store(call.out.cancellation, out + (P * q + k + P), np.int64(1), lanes)
             _store(call.out.nobs, window + S.counts, np.int64(1), lanes)
             _store(call.log_weight, window + (S.counts + 1), np.int64(1), lanes)
-            _store(call.root_weight, window + S.mean, np.int64(1), lanes)
-            _store(call.scaled_mean, window + (S.mean + 1), k, lanes)
-            _store(call.centred_squares, window + (S.mean + 1 + k), k, lanes)
+            _store(call.weight, window + S.weights, np.int64(1), lanes)
+            _store(call.largest_weight, window + (S.weights + 1), np.int64(1), lanes)
+            _store(call.centred_squares, window + (S.weights + 2), k, lanes)
+            _store(call.mean, window + S.mean, k, lanes)
             _store(call.levels, window + S.extremes, levels, lanes)
             for b in range(count):
                 at = lanes.first + b * stretch
@@ -321,8 +336,9 @@ def solve_windows(
         stretch=stretch,
         inflation_for_qr=tolerances.inflation_for_qr,
         out=solution_outputs(P, k, True, n),
-        root_weight=Result((n, 1)),
-        scaled_mean=Result((n, k)),
+        weight=Result((n,)),
+        largest_weight=Result((n,)),
+        mean=Result((n, k)),
         centred_squares=Result((n, k)),
         log_weight=Result((n,)),
         levels=Result((n, P if with_levels else 0)),
@@ -331,14 +347,14 @@ def solve_windows(
     done = launch(
         solve_stretches, call, rows.batch_with(ridge, log_decay), cycles=cycles, parts=parts
     )
-    mean = jnp.where(done.root_weight == 0, 0, done.scaled_mean / done.root_weight)
     totals = Totals(
         nobs=done.out.nobs,
-        weight=done.root_weight[..., 0] ** 2,
+        weight=done.weight,
+        largest_weight=done.largest_weight,
         log_weight=done.log_weight,
-        mean=mean,
+        mean=done.mean,
         centred_squares=done.centred_squares,
-        centred_sum=jnp.zeros_like(mean),
+        centred_sum=jnp.zeros_like(done.mean),
         levels=done.levels,
     )
     return Solution(**done.out._asdict()), totals

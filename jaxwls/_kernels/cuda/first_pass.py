@@ -72,7 +72,7 @@ def cholesky_solve(
         return jax.ShapeDtypeStruct(leading + shape, dtype)
 
     coefficients = result(P, k), result(dtype=np.int8)
-    rest = [result(P, P), result(P, dtype=np.int8), result(k), result()]
+    rest = [result(P, P), result(P, dtype=np.int8), result(k), result(), result()]
     if output == Output.COEFFICIENTS:
         rest = [jax.ShapeDtypeStruct((1,), unused.dtype) for unused in rest]
 

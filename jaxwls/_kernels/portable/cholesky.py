@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from ..._core import verdicts
 from ..._core.linalg import matmul, short_sum
-from ..._core.masking import masked
+from ..._core.masking import divide, masked
 from ..._core.rows import Rows
 from ..._core.solution import Solution
 from ..results import Moments
@@ -76,6 +76,11 @@ def _newton_step(
     return coef + step, rss
 
 
+def cancellation(inflation: Array, scale: Array, rss: Array) -> Array:
+    ratios = jnp.where(scale > 0, divide(scale, rss, jnp.inf), 0)
+    return inflation + ratios.max(-1, initial=0)
+
+
 def solve(rows: Rows, moments: Moments, ridge: Array | None, tolerances: Tolerances) -> Solution:
     batch = rows.batch_with(ridge)
     F, diagonal = factor(moments.gram, ridge)
@@ -111,6 +116,7 @@ def solve(rows: Rows, moments: Moments, ridge: Array | None, tolerances: Toleran
         rank_mask=jnp.broadcast_to(diagonal != 0, (*batch, rows.P)),
         rss=masked(is_usable, jnp.maximum(rss, 0)),
         nobs=masked(is_usable, moments.nobs),
+        cancellation=masked(is_usable, cancellation(inflation, scale, rss)),
     )
 
 

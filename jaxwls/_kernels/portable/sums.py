@@ -88,22 +88,31 @@ def sandwich_meat(rows: Rows, F: Array, coef: Array, *, power: int) -> Array:
 
 
 def totals(rows: Rows, *, with_levels: bool) -> Totals:
-    def about_zero(rows: Rows) -> tuple[Array, ...]:
-        _, y, w = rows.cleaned()
-        logs = jnp.log(jnp.where(w > 0, w, 1))
-        return to_float64((w > 0).sum(-1)), w.sum(-1), logs.sum(-1), (w[..., None] * y).sum(-2)
+    def of_weights(rows: Rows) -> tuple[Array, Array, Array]:
+        w = rows.cleaned()[2]
+        return to_float64((w > 0).sum(-1)), w.sum(-1), jnp.log(jnp.where(w > 0, w, 1)).sum(-1)
 
-    def about_mean(rows: Rows, mean: Array) -> tuple[Array, Array]:
+    def about(rows: Rows, centre: Array) -> tuple[Array, Array]:
         _, y, w = rows.cleaned()
-        centred = y - mean[..., None, :]
-        return (w[..., None] * centred**2).sum(-2), (w[..., None] * centred).sum(-2)
+        centred = y - centre[..., None, :]
+        return (w[..., None] * centred).sum(-2), (w[..., None] * centred**2).sum(-2)
 
-    nobs, weight, log_weight, moment = summed(about_zero, rows)
-    mean = divide(moment, weight[..., None])
-    centred_squares, centred_sum = summed(about_mean, rows, mean)
-    levels = masked(nobs > 0, _levels(rows, with_levels))
+    nobs, weight, log_weight = summed(of_weights, rows)
+    mean = jnp.zeros((*rows.batch, rows.k))
+    for _ in range(2):  # the second turn removes the rounding of the first
+        mean = lax.stop_gradient(mean)
+        mean += divide(summed(about, rows, mean)[0], weight[..., None])
+    centred_sum, centred_squares = summed(about, rows, mean)
+    largest = lax.stop_gradient(ungrouped(rows)[0]).cleaned()[2].max(-1, initial=0)
     found = Totals(
-        nobs, weight, log_weight, mean, centred_squares, masked(weight == 0, centred_sum), levels
+        nobs=nobs,
+        weight=weight,
+        largest_weight=jnp.maximum(regrouped(rows, largest, jax.ops.segment_max), 0),
+        log_weight=log_weight,
+        mean=mean,
+        centred_squares=centred_squares,
+        centred_sum=masked(weight == 0, centred_sum),
+        levels=masked(nobs > 0, _levels(rows, with_levels)),
     )
     return broadcast_batch(found, rows.batch)
 

@@ -23,6 +23,7 @@ def first_pass(
     RANK_MASK: tl.tensor,
     RSS: tl.tensor,
     NOBS: tl.tensor,
+    CANCELLATION: tl.tensor,
     COLUMNS: tl.constexpr,
     K: tl.constexpr,
     ONES: tl.constexpr,
@@ -57,6 +58,7 @@ def first_pass(
         RANK_MASK + unit * P,
         RSS + unit * K,
         NOBS + unit,
+        CANCELLATION + unit,
     )
     if UNITS > 1:
         narrow(rows, results, sizes, TOLERANCES, COLUMNS, K, ONES, SHARING, LANES, STEPS)

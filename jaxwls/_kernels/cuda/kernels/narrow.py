@@ -8,7 +8,15 @@ import triton
 import triton.language as tl
 
 from .operands import ABSENT, MOMENTS, SOLUTION, checked_weights, load_weights, masked
-from .verdict import column_state, is_usable, judge, needs_refinement, read_tolerances, zero_unless
+from .verdict import (
+    column_state,
+    is_usable,
+    judge,
+    needs_refinement,
+    read_tolerances,
+    scale_over_rss,
+    zero_unless,
+)
 
 
 @triton.jit
@@ -175,7 +183,7 @@ def _solve(
                 entry += M[i * (i + 1) // 2 + j] * z[i * K + c]
             coef = coef + (entry,)
 
-    residual_sums, is_inexact = (), zero != 0
+    scales, residual_sums, is_inexact = (), (), zero != 0
     for c in tl.static_range(K):
         rss, scale, norm = squares[c], squares[c], zero
         for j in tl.static_range(P):
@@ -184,6 +192,7 @@ def _solve(
             scale, norm = scale + diagonal[j] * square, norm + square
         size += squares[c]
         is_inexact |= needs_refinement(limit, rss, scale, norm, inflation * variance)
+        scales = scales + (scale,)
         residual_sums = residual_sums + (tl.maximum(rss, 0.0),)
 
     verdict = judge(limit, state, size, inflation, is_inexact)
@@ -200,6 +209,10 @@ def _solve(
         _store(results.rank_mask, rank_mask, LANES)
         _store(results.rss, zero_unless(usable, residual_sums), LANES)
         _store(results.nobs, zero_unless(usable, (nobs,)), LANES)
+        ratio = zero
+        for c in tl.static_range(K):
+            ratio = tl.maximum(ratio, scale_over_rss(scales[c], residual_sums[c]))
+        _store(results.cancellation, zero_unless(usable, (inflation + ratio,)), LANES)
 
 
 @triton.jit

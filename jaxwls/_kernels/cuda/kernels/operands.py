@@ -34,6 +34,7 @@ class Results(NamedTuple):
     rank_mask: tl.tensor
     rss: tl.tensor
     nobs: tl.tensor
+    cancellation: tl.tensor
 
 
 @triton.jit

@@ -9,7 +9,15 @@ import triton
 import triton.language as tl
 
 from .operands import ABSENT, MOMENTS, SOLUTION, checked_weights, load, load_weights, masked
-from .verdict import column_state, is_usable, judge, needs_refinement, read_tolerances, zero_unless
+from .verdict import (
+    column_state,
+    is_usable,
+    judge,
+    needs_refinement,
+    read_tolerances,
+    scale_over_rss,
+    zero_unless,
+)
 
 TILE = tl.constexpr(16)
 
@@ -300,6 +308,8 @@ def _solve(
     )
     if output == SOLUTION:
         tl.store(results.nobs, tl.where(usable, nobs, 0.0))
+        ratio = tl.max(tl.where(s < K, scale_over_rss(scales, rss), 0.0))
+        tl.store(results.cancellation, tl.where(usable, inflation + ratio, 0.0))
         tl.store(results.rss + s, tl.where(usable, tl.maximum(rss, 0.0), 0.0), s < K)
         _store_tiles(results.inverse_factor, zero_unless(usable, M), P, ONES, False)
         if ONES:

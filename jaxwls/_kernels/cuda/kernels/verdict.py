@@ -42,6 +42,11 @@ def needs_refinement(
 
 
 @triton.jit
+def scale_over_rss(scale: tl.tensor, rss: tl.tensor) -> tl.tensor:
+    return tl.where(scale > 0, scale / tl.where(rss > 0, rss, 0.0), 0.0)
+
+
+@triton.jit
 def judge(
     limit: tl.tuple,
     columns: tl.tensor,
