@@ -134,7 +134,11 @@ def calls(case):
 
     A = rng.normal(size=(4, max(case.n % 20, case.p), case.p + case.k))
     A[1, :, 0], A[2, :, : case.p] = 0, 0
-    yield "pivoted_qr", (A,), {"P": case.p, "invert": case.ones}
+    yield (
+        "pivoted_qr",
+        (A, abs(A[..., -1]) if case.k > 1 else None),
+        {"P": case.p, "invert": case.ones},
+    )
     yield "sort_ids", (rng.integers(0, case.p, (2, case.n), np.int32),), {"count": case.p + 1}
     yield "queue", (np.arange(case.n) % 3 == 0,), {}
 

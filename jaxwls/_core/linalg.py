@@ -7,6 +7,7 @@ from jax import Array
 
 from .._jax import backends
 from .._jax.float64 import to_float64
+from .masking import divide
 
 # Up to this many terms, a spelt-out sum beats a library call or a reduction, each of which ends a
 # fusion. Beyond it, the longer program costs more to compile than it saves.
@@ -30,3 +31,9 @@ def short_sum(values: Array, axis: int = -1) -> Array:
     if 0 < values.shape[axis] <= SHORT:
         return functools.reduce(jnp.add, jnp.unstack(values, axis=axis))
     return values.sum(axis)
+
+
+def column_lengths(A: Array) -> Array:
+    """Without overflow or underflow."""
+    size = abs(A).max(-2)
+    return size * jnp.sqrt((divide(A, size[..., None, :]) ** 2).sum(-2))

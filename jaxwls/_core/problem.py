@@ -27,10 +27,32 @@ def uniform_tolerance(dtype: DTypeLike, batch_axes: int) -> Array:
     return jnp.full((1,) * batch_axes, rank_tolerance(dtype), jnp.float32)
 
 
+class Origin(Record):
+    """What the rank decision needs to know of the rows that an R factor stands for."""
+
+    # Their factor with every row scaled to one size. A few very heavy rows make R look
+    # rank-deficient, but not this.
+    equilibrated: Array = per_problem(2)
+    root_weights: Array = per_problem(1)  # for each row of R, of the rows that make it up
+    # A row is spare if no pivot has used it up, so its rounding stays in all later directions.
+    spare_sizes: Array = per_problem(1)  # the largest entry of such a row in each column of √W·X
+    spare_root_weight: Array = per_problem(0)  # the largest
+    intercept: bool = static()  # whether the first column is one
+
+    def scaled(self, root: Array) -> "Origin":
+        """For the same rows with their weights times `root`², which has an axis of size 1 last."""
+        return self.replace(
+            root_weights=self.root_weights * root,
+            spare_sizes=self.spare_sizes * root,
+            spare_root_weight=self.spare_root_weight * root[..., 0],
+        )
+
+
 class Condensed(Record):
     """Goes with a problem whose first rows are R factors, which stand for many rows."""
 
-    equilibrated: Array = per_problem(2)  # their `RFactor.equilibrated`, for the rank decision
+    origin: Origin  # at unit weight
+    rss: Array = per_problem(1)  # that the factors have left behind, at their present weight
     # (..., P, P + k). A factor has no derivative where rank is lost, but X'W[X y] has. This array
     # is zero, and carries the tangent of those moments.
     moment_tangent: Array | None = per_problem(2, None)
@@ -44,6 +66,7 @@ class Problem(Record):
     ridge: Array | None = per_problem(1, None)  # (..., 1), or one for each slope
     condensed: Condensed | None = None
     intercept: bool = static(False)  # the first coefficient is outside the penalty and the norm
+    decays: bool = static(False)  # whether weights shrink over time, and so may underflow
     dtype: DTypeLike = static(np.float64)  # to which the results will be rounded
     y_dtype: DTypeLike = static(np.float64)  # in which the user held y
 
@@ -54,6 +77,10 @@ class Problem(Record):
     @property
     def is_single(self) -> bool:
         return self.dtype == np.float32
+
+    @property
+    def is_merged(self) -> bool:
+        return self.decays or self.condensed is not None
 
     def with_rows(self, **changes: object) -> "Problem":
         return self.replace(rows=self.rows.replace(**changes))

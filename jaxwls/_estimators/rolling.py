@@ -46,6 +46,7 @@ def fit_windows(problem: Problem, decay: Array, options: Options) -> Estimates:
     def at_once(series: Series) -> Estimates:
         return in_float64(functools.partial(_by_blocks, options=options), series)
 
+    problem = problem.replace(decays=True)
     # The two ways give different square roots of the covariance, so a tangent needs its own value.
     return accelerated(
         quickly, at_once, Series(problem, prepend_axes(decay, problem.rows.row_axis))
@@ -139,7 +140,9 @@ def _kernel_arguments(series: Series, options: Options) -> tuple[tuple, dict]:
     problem = series.problem
     settings = {
         "window": options.window or series.n,
-        "tolerances": tolerances(problem.rows, is_single=problem.is_single, complete=True),
+        "tolerances": tolerances(
+            problem.rows, is_single=problem.is_single, complete=True, merged=True
+        ),
         "with_levels": not problem.intercept,
     }
     return (problem.rows, problem.ridge_if_any(), series.log_decay), settings

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from .._core.batches import prepend_axes
-from .._core.problem import Problem, rank_tolerance
+from .._core.problem import Origin, Problem, rank_tolerance
 from .._core.solution import Solution
 from .._jax.double_float import DoubleFloat, join_all, split_durably
 from .._jax.float64 import in_float64
@@ -48,7 +48,8 @@ def empty(P: int, k: int, intercept: bool, batch: tuple[int, ...]) -> State:
         return DoubleFloat._make(np.zeros((*batch, *shape)) for _ in range(2))
 
     is_invalid: PyTree = np.zeros(batch, bool)
-    factor = RFactor(zeros(P, P + k), zeros(P, P), zeros(k), zeros(), is_invalid)
+    origin = Origin(zeros(P, P), zeros(P), zeros(P), zeros(), intercept)
+    factor = RFactor(zeros(P, P + k), origin, zeros(k), zeros(), is_invalid)
     levels = zeros(0 if intercept else P)
     totals = Totals(zeros(), zeros(), zeros(), zeros(), zeros(k), zeros(k), zeros(k), levels)
     stored = SufficientStatistics(factor, zeros(P, P + k), zeros(k), totals)

@@ -97,9 +97,12 @@ def forget(rows: SufficientStatistics, log_factor: Array) -> SufficientStatistic
     """Those of the same rows with their weights multiplied by exp(`log_factor`)."""
     old, scale = rows.factor, jnp.exp(log_factor)[..., None]
     fixed, tangent = lax.stop_gradient(scale), tangent_only(scale)
+    root = jnp.exp(lax.stop_gradient(log_factor) / 2)[..., None]
     moments, squares = matmul(old.X.mT, old.R), (old.y**2).sum(-2) + old.rss
     return SufficientStatistics(
-        factor=old._replace(R=old.R * jnp.sqrt(fixed)[..., None], rss=old.rss * fixed),
+        factor=old._replace(
+            R=old.R * root[..., None], origin=old.origin.scaled(root), rss=old.rss * fixed
+        ),
         moment_tangent=scale[..., None] * rows.moment_tangent + tangent[..., None] * moments,
         squares_tangent=scale * rows.squares_tangent + tangent * squares,
         totals=forget_totals(rows.totals, log_factor),

@@ -113,7 +113,7 @@ def find_runs(series: Series, options: Options) -> SufficientStatistics | None:
         )
         decayed = blocks.rows.weights() * jnp.exp(log_decay[..., None] * offsets[::-1])
         blocks = blocks.with_rows(w=decayed)
-        factors = tsqr.merge(tsqr.of_rows(lax.stop_gradient(blocks.rows)))
+        factors = tsqr.merge(tsqr.of_rows(lax.stop_gradient(blocks.rows), problem.intercept))
         return sufficient.of_problem(blocks, factors)
 
     blocks = assemble(of_blocks, count, size, 0)
@@ -169,7 +169,11 @@ def _with_runs(
     w = masked(~factor.is_invalid, weight * jnp.ones((*runs.batch, rows.P)), jnp.nan)
     pairs = (factor.X, rows.design()), (factor.y, rows.targets()), (w, rows.weights())
     stacked = Rows(*(concatenate(pair, rows.row_axis, rows.row_axis) for pair in pairs))  # type: ignore[arg-type]
-    condensed = Condensed(factor.equilibrated, runs.moment_tangent * weight[..., None])
+    condensed = Condensed(
+        factor.origin,
+        lax.stop_gradient(factor.rss * weight),
+        runs.moment_tangent * weight[..., None],
+    )
     totals = sufficient.merge_totals(sufficient.forget_totals(runs.totals, log_factor), own.totals)
     underlying = Underlying(totals, runs.underlying().rss * weight)
     return windows.replace(rows=stacked, condensed=condensed), underlying

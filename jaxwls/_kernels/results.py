@@ -41,6 +41,10 @@ class PivotedQR(NamedTuple):
 
     top: Array  # its first P rows, with the columns in their given order
     pivots: Array  # (..., P): the column that was the pivot of each row
+    rows: Array  # (..., P): the row of A in which that pivot was
+    # (..., P): for each pivot column, the mean of the rows' `weights` by their shares of its
+    # squares. Zeros if there are no weights.
+    mean_weights: Array
     leftover: Array  # for each column of B, the sum of squares of the other rows
     inverse: Array  # of top[..., :P]; empty unless asked for. A zero pivot gives a zero column.
 

@@ -27,6 +27,14 @@ LEAST_ONE_MINUS_LEVERAGE = 1e-13
 # leaves every decision on rank to QR.
 MOST_INFLATION = 1e11
 
+# Heavy rows that hide a direction cost u · inflation, which no refinement of a factor recovers.
+MOST_MERGED_INFLATION = 1e10
+
+# A weight that has decayed below this is gone: the covariance that it leaves would soon overflow.
+LEAST_WEIGHT_IN_FLOAT32, LEAST_WEIGHT_IN_FLOAT64 = 1e-60, 1e-280
+# QR must see such a weight, also in a column whose values are 1e5.
+SMALLEST_MERGED_MOMENT_IN_FLOAT32 = 1e10 * LEAST_WEIGHT_IN_FLOAT32
+
 NEVER = -1.0  # a `least_rss_share` that no problem falls below
 
 
@@ -37,6 +45,7 @@ class Tolerances(NamedTuple):
     inflation_for_refinement: float  # the inflation is above this
     least_rss_share: float  # rss / scale is below this
     drift: float  # drift · inflation · trace(A⁻¹) · scale is above ‖β‖²
+    smallest_moment: float  # a smaller sum of squares, other than zero, needs QR
     may_overflow: bool  # whether valid data can have moments that are not finite
 
 
@@ -45,11 +54,14 @@ def growth(rows: Rows) -> float:
     return math.sqrt(1 + rows.n / 64)
 
 
-def tolerances(rows: Rows, *, is_single: bool, complete: bool) -> Tolerances:
-    """For results in float32 or float64. A `complete` solution needs a good factor and rss too."""
+def tolerances(rows: Rows, *, is_single: bool, complete: bool, merged: bool = False) -> Tolerances:
+    """For results in float32 or float64. A `complete` solution needs a good factor and rss too.
+
+    Rows that are `merged` over time may have decayed, and cannot be read again.
+    """
     walk = growth(rows)
     # Cholesky QR twice needs X·F to be nearly orthonormal: u · inflation ≤ 0.01.
-    for_qr = min(MOST_INFLATION, 1e14 / walk)
+    for_qr = min(MOST_MERGED_INFLATION if merged else MOST_INFLATION, 1e14 / walk)
     # Below u · inflation = 1e-8, the factor's error vanishes in float32's rounding of 6e-8.
     for_cholesky_qr2 = 1e8 / walk
     # The squares of float32 values, times a float32 weight, stay below 1e116.
@@ -64,6 +76,7 @@ def tolerances(rows: Rows, *, is_single: bool, complete: bool) -> Tolerances:
             least_rss_share=1e-9 * walk if complete else NEVER,
             # In the user's units, ‖δβ‖² ≈ u² · inflation · trace(A⁻¹) · scale. Allow (1e-8)² ‖β‖².
             drift=ROUNDING * walk**2,
+            smallest_moment=SMALLEST_MERGED_MOMENT_IN_FLOAT32 if merged else SMALLEST_MOMENT,
             may_overflow=may_overflow,
         )
 
@@ -78,5 +91,6 @@ def tolerances(rows: Rows, *, is_single: bool, complete: bool) -> Tolerances:
         # The rss then loses a factor of 50, where QR's loses √50.
         least_rss_share=0.02 if complete else NEVER,
         drift=1e-8,  # as above, for (1e-12)² ‖β‖²
+        smallest_moment=SMALLEST_MOMENT,
         may_overflow=may_overflow,
     )

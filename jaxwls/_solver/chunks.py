@@ -108,11 +108,15 @@ class Chunk(NamedTuple):
     def r_factor(self) -> tsqr.RFactor:
         def unmerged(tile: Tile) -> tsqr.RFactor:
             if self.problem.condensed is None:
-                return tsqr.of_rows(tile.rows)
-            equilibrated = self.problem.condensed.equilibrated
-            count = equilibrated.shape[-2]
-            own = self.pick(equilibrated, jnp.minimum(tile.positions, count - 1))
-            return tsqr.of_rows(tile.rows, (tile.positions < count, own))
+                return tsqr.of_rows(tile.rows, self.problem.intercept)
+            origin = self.problem.condensed.origin
+            count = origin.root_weights.shape[-1]
+            places = jnp.minimum(tile.positions, count - 1)
+            own = jax.tree.map(self.pick, origin).replace(
+                equilibrated=self.pick(origin.equilibrated, places),
+                root_weights=self.pick(origin.root_weights, places),
+            )
+            return tsqr.of_rows(tile.rows, self.problem.intercept, (tile.positions < count, own))
 
         return self.fold(
             lambda tile: tsqr.merge(unmerged(tile)),

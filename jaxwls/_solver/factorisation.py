@@ -6,24 +6,32 @@ from jax import Array, lax
 from .._core import verdicts
 from .._core.linalg import matmul
 from .._core.masking import masked
-from .._core.problem import Condensed, Problem
+from .._core.problem import Condensed, Origin, Problem
 from .._core.rows import Rows
 from .._core.solution import Coefficients, Solution, Solved
+from .._kernels import passes
 from . import primal
 from .chunks import Chunk
 from .ladder import Request, climb
 from .square import invert
-from .tsqr import RFactor, equilibrate
+from .tsqr import RFactor, equilibrate, plain_origin
 
 
 def r_factor(problem: Problem) -> RFactor:
     """Of the rows alone, without the ridge."""
 
+    heaviest = passes.totals(problem.rows, with_levels=False).largest_weight
+
     def from_cholesky(solution: Solution) -> RFactor:
         R = masked(solution.rank_mask, invert(solution.inverse_factor))
         return RFactor(
             R=jnp.concatenate([R, matmul(R, solution.coef)], -1),
-            equilibrated=equilibrate(R),  # a factor that is trusted has no row that is only noise
+            # A factor that is trusted has no row that is only noise, or that drowns in it.
+            origin=plain_origin(
+                equilibrate(R),
+                solution.rank_mask * jnp.sqrt(heaviest)[..., None],
+                problem.intercept,
+            ),
             rss=solution.rss,
             nobs=solution.nobs,
             is_invalid=solution.verdict == verdicts.INVALID,
@@ -35,7 +43,7 @@ def r_factor(problem: Problem) -> RFactor:
 def as_problem(factor: RFactor, like: Problem, moment_tangent: Array | None = None) -> Problem:
     """The problem `like`, with a factor's rows for its own. NaN marks one that held a bad value."""
     rows = Rows(factor.X, masked(~factor.is_invalid, factor.y, jnp.nan))
-    return like.replace(rows=rows, condensed=Condensed(factor.equilibrated, moment_tangent))
+    return like.replace(rows=rows, condensed=Condensed(factor.origin, factor.rss, moment_tangent))
 
 
 def gathered(problem: Problem, axes: tuple[str, ...]) -> RFactor:
@@ -43,10 +51,15 @@ def gathered(problem: Problem, axes: tuple[str, ...]) -> RFactor:
     local = r_factor(problem)
 
     def joined(rows: Array) -> Array:
-        return lax.all_gather(rows, axes, axis=rows.ndim - 2, tiled=True)
+        return lax.all_gather(rows, axes, axis=local.nobs.ndim, tiled=True)
 
+    own = local.origin
+    sizes, root_weight = lax.pmax((own.spare_sizes, own.spare_root_weight), axes)
+    origin = Origin(
+        joined(own.equilibrated), joined(own.root_weights), sizes, root_weight, own.intercept
+    )
     rss, nobs, invalid = lax.psum((local.rss, local.nobs, local.is_invalid.astype(jnp.int32)), axes)
-    return RFactor(joined(local.R), joined(local.equilibrated), rss, nobs, invalid > 0)
+    return RFactor(joined(local.R), origin, rss, nobs, invalid > 0)
 
 
 def solve_gathered(problem: Problem, axes: tuple[str, ...], request: Request) -> Solved:

@@ -11,13 +11,13 @@ from jax import Array, lax
 from .._core.masking import finite, masked, masked_columns
 from .._core.rows import Rows
 from .._core.solution import Solution
-from .._kernels.portable.cholesky import cancellation
+from .._kernels.tolerances import ROUNDING
 from .chunks import Chunk, Tile
 
-# QR's error, eps · inflation · relative residual, reaches float32's rounding from here on.
-LEAST_GAIN = 1e8
-# The step has its own error, κ²·eps², so it helps only if the residual is well above eps.
-LEAST_RESIDUAL = 1e-12
+# From here on, QR's error would show in float32, or in float64 be far above that of Cholesky.
+LEAST_ERROR = 1e-10
+# The step has its own error, eps² · inflation, and helps only where QR's is well above that.
+STEP_ERROR = 100 * ROUNDING**2
 
 # A table, since XLA's `exp2` is not exact and `ldexp` needs a 64-bit bitcast, which TPUs lack.
 LEAST_EXPONENT = -1022
@@ -43,16 +43,15 @@ def _score(rows: Rows, coef: Array) -> tuple[Array, Array]:
     return X_high.mT @ high, X_high.mT @ low + X_low.mT @ weighted
 
 
+def is_worthwhile(error: Array, inflation: Array) -> Array:
+    """For each target, from the relative error that QR may have left in its coefficients."""
+    return error > jnp.maximum(LEAST_ERROR, STEP_ERROR * inflation[..., None])
+
+
 def refine_in_extra_precision(
-    chunk: Chunk, solution: Solution, R: Array, ridge: Array | None
+    chunk: Chunk, solution: Solution, wanted: Array, ridge: Array | None
 ) -> Solution:
-    """`R` is the factor of the chunk's √W·[X y]."""
-    coef, P = solution.coef, chunk.problem.rows.P
-    F, squares = masked_columns(solution.rank_mask, solution.inverse_factor), (R**2).sum(-2)
-    inflation = (F**2 * squares[..., :P, None]).sum((-2, -1))[..., None]
-    scale = squares[..., P:] + (coef**2 * squares[..., :P, None]).sum(-2)
-    relative_residual = jnp.sqrt(solution.rss / scale)
-    wanted = (inflation * relative_residual > LEAST_GAIN) & (relative_residual > LEAST_RESIDUAL)
+    coef, F = solution.coef, masked_columns(solution.rank_mask, solution.inverse_factor)
 
     def add(sums: tuple[Array, Array], tile: Tile) -> tuple[Array, Array]:
         (old, small), (new, smaller) = sums, _score(tile.rows, coef)
@@ -65,7 +64,4 @@ def refine_in_extra_precision(
         score = high + low - (0 if ridge is None else ridge[..., None] * coef)
         return coef + masked_columns(wanted, finite(F @ (F.mT @ score)))
 
-    return solution._replace(
-        coef=lax.cond(wanted.any(), step, lambda: coef),
-        cancellation=cancellation(inflation[..., 0], scale, solution.rss),
-    )
+    return solution._replace(coef=lax.cond(wanted.any(), step, lambda: coef))

@@ -69,7 +69,9 @@ def _first_rung(
 ) -> tuple[Solution | Coefficients, Callable[[], Solution | Coefficients]]:
     """The first pass, and a function that makes the second."""
     rows, ridge, batch = problem.rows, problem.ridge_if_any(), problem.batch
-    limits = tolerances(rows, is_single=problem.is_single, complete=request.complete)
+    limits = tolerances(
+        rows, is_single=problem.is_single, complete=request.complete, merged=problem.is_merged
+    )
     if passes.refined_solve.has_kernel(rows, ridge, tolerances=limits, complete=request.complete):
         both = passes.refined_solve(rows, ridge, tolerances=limits, complete=request.complete)
         both = broadcast_batch(both, batch)

@@ -35,9 +35,10 @@ def _solve_stack(problem: Problem, request: Request) -> Solved:
 
     def by_qr(chunk: Chunk) -> Solved:
         factor, own = chunk.r_factor(), chunk.without_rows()
-        ridge = own.ridge_if_any()
-        solution = rank_revealing_qr.solve(factor, ridge, own.rank_tolerance, own.intercept)
-        return as_requested(refine_in_extra_precision(chunk, solution, factor.R, ridge))
+        solution, is_rough = rank_revealing_qr.solve(factor, own)
+        return as_requested(
+            refine_in_extra_precision(chunk, solution, is_rough, own.ridge_if_any())
+        )
 
     return climb(problem, request, as_requested, by_qr)
 

@@ -4,14 +4,19 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._core import verdicts
-from .._core.linalg import matmul
+from .._core.linalg import column_lengths, matmul
 from .._core.masking import divide, masked, masked_columns
+from .._core.problem import Problem
 from .._core.solution import Solution
+from .._jax.tiles import zeros_like_result
 from .._kernels import passes
-from .tsqr import RFactor
+from .._kernels.portable.cholesky import cancellation
+from . import drowning
+from .iterative_refinement import is_worthwhile
+from .tsqr import RFactor, after_qr, weighted_qr
 
 # The largest entry of a unit column is at least 1/√P. Scaled by this, the intercept's column is
 # therefore the first pivot, up to a million columns. A power of two scales without rounding.
@@ -28,10 +33,10 @@ class Dependence(NamedTuple):
     rank: Array
 
 
-def _lengths(A: Array) -> Array:
-    """Column norms, without overflow or underflow."""
-    size = abs(A).max(-2)
-    return size * jnp.sqrt((divide(A, size[..., None, :]) ** 2).sum(-2))
+class Attempt(NamedTuple):
+    solution: Solution
+    needs_refinement: Array  # for each target
+    drowned: Array  # a direction that must be given up, or zeros
 
 
 def _dependence(views: Array, tolerance: Array, intercept: bool) -> Dependence:
@@ -41,7 +46,7 @@ def _dependence(views: Array, tolerance: Array, intercept: bool) -> Dependence:
     that it leaves over, scaled to unit length, is longer than the tolerance.
     """
     P = views.shape[-1]
-    steps, lengths = jnp.arange(P), _lengths(views)
+    steps, lengths = jnp.arange(P), column_lengths(views)
     boost = jnp.where((steps == 0) & intercept, INTERCEPT_BOOST, 1)
     qr = passes.pivoted_qr(divide(views, lengths[..., None, :]) * boost, P=P, invert=True)
     top, inverse = qr.top / boost, qr.inverse * boost[:, None]
@@ -82,37 +87,84 @@ def _coordinates(dependence: Dependence, intercept: bool) -> Array:
     return T.at[..., :1, :].add(-matmul(constant, T)) if intercept else T
 
 
-def solve(factor: RFactor, ridge: Array | None, tolerance: Array, intercept: bool) -> Solution:
-    """Solve a flat stack of problems. `ridge` is the diagonal of Λ."""
-    P, A, b = factor.P, factor.X, factor.y
-    # A column whose weights have all underflowed is gone, whatever the second view remembers.
-    equilibrated = masked_columns(factor.X.any(-2), factor.equilibrated)
-    if ridge is not None:
-        lengths = _lengths(equilibrated)
-        sizes = (ridge > 0) * jnp.where(lengths > 0, lengths, 1)
-        A = jnp.concatenate([A, jnp.sqrt(ridge)[..., None] * jnp.eye(P)], -2)
-        b = jnp.concatenate([b, jnp.zeros_like(b)], -2)
-        equilibrated = jnp.concatenate([equilibrated, sizes[..., None] * jnp.eye(P)], -2)
+def _with_ridge(factor: RFactor, ridge: Array | None) -> RFactor:
+    """The ridge as P more rows. A column that has underflowed is gone in both views."""
+    origin = factor.origin
+    origin = origin.replace(equilibrated=masked_columns(factor.X.any(-2), origin.equilibrated))
+    if ridge is None:
+        return factor._replace(origin=origin)
 
-    dependence = _dependence(jnp.stack([A, equilibrated]), tolerance, intercept)
-    T = _coordinates(dependence, intercept)
-    rank_mask = jnp.arange(P) < dependence.rank[..., None]
-    reduced = masked_columns(rank_mask, matmul(A, T))
-    qr = passes.pivoted_qr(jnp.concatenate([reduced, b], -1), P=P, invert=True)
-    F = matmul(T, qr.inverse)
-    coef = matmul(F, qr.top[..., P:])
+    def appended(rows: Array, diagonal: Array) -> Array:
+        return jnp.concatenate([rows, diagonal[..., None] * jnp.eye(factor.P, rows.shape[-1])], -2)
 
-    rss = qr.leftover + (masked(~rank_mask, qr.top[..., P:]) ** 2).sum(-2)
-    if ridge is not None:  # that sum includes the penalty
-        direct = ((factor.y - matmul(factor.X, coef)) ** 2).sum(-2)
-        rss = masked(ridge.any(-1), jnp.minimum(direct, rss), rss)
-    is_valid = ~factor.is_invalid
-    return Solution(
-        coef=masked(is_valid, coef),
-        verdict=jnp.where(is_valid, verdicts.by_rank(rank_mask.all(-1)), verdicts.INVALID),
-        inverse_factor=masked(is_valid, masked_columns(rank_mask, F, T)),
-        rank_mask=rank_mask,
-        rss=masked(is_valid, rss + factor.rss),
-        nobs=masked(is_valid, factor.nobs),
-        cancellation=jnp.zeros_like(factor.nobs),
+    lengths = column_lengths(origin.equilibrated)
+    sizes = (ridge > 0) * jnp.where(lengths > 0, lengths, 1)
+    # The weight that an ordinary row would need to say as much as the ridge.
+    heaviest = origin.root_weights.max(-1, keepdims=True)
+    typical = divide(column_lengths(factor.X), heaviest)
+    root_weights = jnp.minimum(divide(jnp.sqrt(ridge), typical, 1), jnp.maximum(heaviest, 1))
+    origin = origin.replace(
+        equilibrated=appended(origin.equilibrated, sizes),
+        root_weights=jnp.concatenate([origin.root_weights, root_weights], -1),
     )
+    return factor._replace(R=appended(factor.R, jnp.sqrt(ridge)), origin=origin)
+
+
+def _solve_within(views: Array, factor: RFactor, problem: Problem) -> Attempt:
+    """At the rank that the `views` show."""
+    P, origin = factor.P, factor.origin
+    dependence = _dependence(views, problem.rank_tolerance, problem.intercept)
+    T = _coordinates(dependence, problem.intercept)
+    rank_mask = jnp.arange(P) < dependence.rank[..., None]
+    reduced = jnp.concatenate([masked_columns(rank_mask, matmul(factor.X, T)), factor.y], -1)
+    qr = weighted_qr(reduced, origin, ~T[..., 1:, :].any(-2))
+    F = matmul(T, qr.inverse)
+    coef, lengths = matmul(F, qr.top[..., P:]), column_lengths(factor.R)[..., None]
+    rss = qr.leftover + (masked(~rank_mask, qr.top[..., P:]) ** 2).sum(-2) + factor.rss
+    inflation = ((F * lengths[..., :P, :]) ** 2).sum((-2, -1))
+    scale = lengths[..., P:, 0] ** 2 + ((coef * lengths[..., :P, :]) ** 2).sum(-2)
+    solution = Solution(
+        coef=coef,
+        verdict=verdicts.by_rank(rank_mask.all(-1)),
+        inverse_factor=masked_columns(rank_mask, F, T),
+        rank_mask=rank_mask,
+        rss=rss,
+        nobs=factor.nobs,
+        cancellation=cancellation(inflation, scale, rss),
+    )
+    origin = after_qr(origin, factor.X, qr, F)
+    error = drowning.qr_error(problem, solution, origin).max(-2)
+    is_drowned = drowning.drowned(problem, solution, origin, inflation)
+    direction = drowning.first_direction(is_drowned, factor, qr, T)
+    return Attempt(solution, is_worthwhile(error, inflation), direction)
+
+
+def solve(factor: RFactor, problem: Problem) -> tuple[Solution, Array]:
+    """The solutions of a flat stack of problems, from their factors, and what to refine."""
+    ridge = problem.ridge_if_any()
+    whole = _with_ridge(factor, ridge)
+    views = jnp.stack([whole.X, whole.origin.equilibrated])
+
+    within = jax.jit(lambda *a: _solve_within(*a), inline=True)  # traced once, for its shapes too
+
+    def again(state: tuple[Array, Array, Attempt]) -> tuple[Array, Array, Attempt]:
+        turn, views, last = state
+        views = drowning.without(last.drowned, views, problem.intercept)
+        return turn + 1, views, within(views, whole, problem)
+
+    def is_unfinished(state: tuple[Array, Array, Attempt]) -> Array:
+        turn, _, last = state
+        return (turn == 0) | (last.drowned.any() & (turn <= factor.P))
+
+    nothing = zeros_like_result(lambda: within(views, whole, problem))
+    solution, needs_refinement, _ = lax.while_loop(
+        is_unfinished, again, (jnp.int32(0), views, nothing)
+    )[2]
+
+    if ridge is not None:  # its rss includes the penalty
+        direct = ((factor.y - matmul(factor.X, solution.coef)) ** 2).sum(-2) + factor.rss
+        rss = masked(ridge.any(-1), jnp.minimum(direct, solution.rss), solution.rss)
+        solution = solution._replace(rss=rss)
+    valid = jax.tree.map(lambda a: masked(~factor.is_invalid, a, jnp.zeros_like(a)), solution)
+    verdict = jnp.where(factor.is_invalid, verdicts.INVALID, solution.verdict)
+    return valid._replace(verdict=verdict), needs_refinement

@@ -14,7 +14,7 @@ from ..._core.rows import Rows
 from ..._core.solution import Coefficients, Solution
 from ..._core.verdicts import FULL_RANK, INVALID, NEEDS_QR, RANK_DEFICIENT
 from .. import passes
-from ..tolerances import SMALLEST_MOMENT, Tolerances
+from ..tolerances import Tolerances
 from . import in_lanes
 from .accumulate import PLAIN, PRECONDITIONED, RESIDUALS, Spacing, accumulate, set_transform
 from .buffers import Buffer, entry
@@ -235,7 +235,7 @@ def _solve_bundle(
         size += diagonal
         bad_ridge += where(B.ridge[i] < 0.0, 1.0, B.ridge[i] * 0.0)
         dead += where(diagonal == 0.0, 1.0, 0.0)
-        tiny += where((diagonal > 0.0) & (diagonal < SMALLEST_MOMENT), 1.0, 0.0)
+        tiny += where((diagonal > 0.0) & (diagonal < limits.smallest_moment), 1.0, 0.0)
         B.gram[i * P + i] = where(diagonal == 0.0, 1.0, diagonal)
     _factor(B.gram, B.F, P)
     inflation, variance = inflations(B.F, B.diagonal, P)

@@ -25,9 +25,12 @@ from .simd import (
     is_null,
     largest,
     leading,
+    load,
     maximum,
     padded,
+    read,
     release,
+    skip,
     splat,
     total,
     where,
@@ -39,9 +42,12 @@ DONE = -1.0  # in place of the size of a column that has been a pivot
 
 class Call(NamedTuple):
     A: Input
+    weights: Input
     P: int
     top: Output
     pivots: Output
+    rows: Output
+    mean_weights: Output
     leftover: Output
     inverse: Output  # transposed
 
@@ -65,6 +71,15 @@ def _reflect(column: Pointer, v: Pointer, amount: float, registers: int) -> floa
         column[i] = where(absolute(v[i]) > 1.5, 0.0, column[i] - v[i] * amount)
         size = maximum(absolute(column[i]), size)
     return largest(size)
+
+
+@inlined
+def _mean_weight(call: Call, problem: int, v: Pointer, norm: float) -> float:
+    weights, mean = skip(call.weights.array, problem * call.weights.size), splat(0.0)
+    for i in range(0, call.weights.size, LANES):
+        share = load(v + i) * (1 / norm)
+        mean += share * read(weights, i, call.weights.size - i) * share
+    return total(mean)
 
 
 @inlined
@@ -118,9 +133,14 @@ def householder_qr(frame: int, begin: int, end: int) -> int:
                 V[i] = column[i] * scale
                 here = (absolute(column[i]) == size) & (as_vectors(taken)[i] == 0.0)
                 row = i * LANES + first_set(here) if bits(here) else row
-            norm = np.sqrt(_dot(V, V, registers)) if size > 0 else 1.0
+            if size == 0:
+                v[row] = 1.0
+            norm = np.sqrt(_dot(V, V, registers))
+            as_ints(call.rows.array[0])[problem * P + t] = row
+            mean_weight = _mean_weight(call, problem, v, norm)
+            as_doubles(call.mean_weights.array[0])[problem * P + t] = mean_weight
             sign = -1.0 if v[row] < 0 else 1.0
-            head = sign * (abs(v[row]) + norm if size > 0 else 2.0)
+            head = sign * (abs(v[row]) + norm)
             tau = 1 / (norm * abs(head))
             v[row], taken[row] = head, 1.0
             for j in range(q):
@@ -142,17 +162,20 @@ def householder_qr(frame: int, begin: int, end: int) -> int:
     return FINISHED
 
 
-@passes.pivoted_qr.kernel("cpu", applies=lambda A, *, P, invert: P > 0)
-def pivoted_qr(A: Array, *, P: int, invert: bool) -> PivotedQR:
+@passes.pivoted_qr.kernel("cpu", applies=lambda *_, P, invert: P > 0)
+def pivoted_qr(A: Array, weights: Array | None = None, *, P: int, invert: bool) -> PivotedQR:
     batch, (m, q) = A.shape[:-2], A.shape[-2:]
     call = Call(
         A,
+        None if weights is None else jnp.broadcast_to(weights, (*batch, m)),
         P,
         top=Result((P, q)),
         pivots=Result((P,), np.int32),
+        rows=Result((P,), np.int32),
+        mean_weights=Result((P,)),
         leftover=Result((q - P,)),
         inverse=Result((P, P)) if invert else None,
     )
     done = launch(householder_qr, call, batch, cycles=P * q * (20 + m // 4))
     inverse = done.inverse.mT if invert else jnp.zeros((*batch, 0, 0))
-    return PivotedQR(done.top, done.pivots, done.leftover, inverse)
+    return PivotedQR(done.top, done.pivots, done.rows, done.mean_weights, done.leftover, inverse)

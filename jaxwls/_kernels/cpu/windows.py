@@ -1,8 +1,8 @@
 """Solve every window of a series; `_estimators/window_blocks.py` is the general way.
 
 Time is cut into stretches as long as the window, one to a lane. A window is a suffix of one stretch
-and a prefix of the next. Each is a triangular factor that takes in one row at a time, by unpivoted
-Householder steps. What is too ill-conditioned for that is left to the pivoted QR.
+and a prefix of the next. Each is a triangular factor that takes in one row at a time, by
+Householder steps in the columns' own order. What is too ill-conditioned for that is left to QR.
 """
 
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from ..._core.solution import Solution
 from ..._core.verdicts import FULL_RANK, NEEDS_QR, RANK_DEFICIENT
 from .. import passes
 from ..results import Totals
-from ..tolerances import SMALLEST_MOMENT, Tolerances
+from ..tolerances import Tolerances
 from .buffers import Buffer, entry
 from .bundles import dot, inflations, larger_ratio, scale_and_norm
 from .calls import Input, Output, Result, launch, unpack
@@ -47,8 +47,8 @@ from .solutions import SolutionOutputs, solution_outputs
 from .tiles import RowRange, TileShape
 
 CHUNK = 128  # suffixes that are kept at a time; the others are rebuilt from checkpoints
-
-
+# A heavy row that is not the pivot leaves its rounding in the light ones, eps over this share.
+LEAST_PIVOT_SHARE = 1e-3
 MOST_COLUMNS, MOST_TARGETS = 32, 16  # beyond these, a chunk of suffixes outgrows the cache
 
 
@@ -58,7 +58,7 @@ class Call(NamedTuple):
     ridge: Input
     log_decay: Input
     stretch: int
-    inflation_for_qr: float
+    tolerances: Tolerances
     out: SolutionOutputs
     weight: Output
     largest_weight: Output
@@ -93,12 +93,28 @@ class State(NamedTuple):
 
 
 @jitable
+def _raise_largest(pivot: Pointer, B: Pointer, j: int, q: int, rows: int) -> None:
+    """In each lane, swap into the `pivot` row whichever row of B is largest in column j."""
+    for i in range(rows):
+        row = B + i * q
+        is_larger = absolute(row[j]) > absolute(pivot[j])
+        for c in range(j, q):
+            pivot[c], row[c] = (
+                where(is_larger, row[c], pivot[c]),
+                where(is_larger, pivot[c], row[c]),
+            )
+
+
+@jitable
 def _absorb(T: Pointer, P: int, k: int, B: Pointer, rows: int) -> None:
     """Take the upper trapezoidal rows of B into the factor T. B is used up."""
     q = P + k
     for j in range(P):
         m, a = min(j + 1, rows), T[j * q + j]
         norm = sqrt(a * a + dot(B + j, q, B + j, q, m))
+        if bits(absolute(a) < norm * LEAST_PIVOT_SHARE):
+            _raise_largest(T + j * q, B, j, q, m)
+            a = T[j * q + j]
         head = a + where(a < 0.0, 0.0 - norm, norm)
         tau = where(norm == 0.0, 0.0, 1.0 / (norm * absolute(head)))
         T[j * q + j] = a - head
@@ -183,7 +199,9 @@ def _add_row(
 
 
 @jitable
-def _solve(T: Pointer, out: Pointer, ridge: Pointer, L: TileShape, S: State, trust: float) -> Lanes:
+def _solve(
+    T: Pointer, out: Pointer, ridge: Pointer, L: TileShape, S: State, limits: Tolerances
+) -> Lanes:
     """Return the verdict. `out` gets coef, F, rss, diag(X'WX + Λ) and the cancellation."""
     P, k, q = L.P, L.k, L.P + L.k
     F, rss = out + P * k, out + P * q
@@ -192,7 +210,7 @@ def _solve(T: Pointer, out: Pointer, ridge: Pointer, L: TileShape, S: State, tru
     for j in range(P):
         diagonal[j] = dot(T + j, q, T + j, q, j + 1)
         dead += where(diagonal[j] == 0.0, 1.0, 0.0)
-        doubts += where((diagonal[j] > 0.0) & (diagonal[j] < SMALLEST_MOMENT), 1.0, 0.0)
+        doubts += where((diagonal[j] > 0.0) & (diagonal[j] < limits.smallest_moment), 1.0, 0.0)
         F[j * P + j] = inverse = 1.0 / where(diagonal[j] == 0.0, 1.0, T[j * q + j])
         for i in range(j):
             F[i * P + j] = (zero - dot(F + (i * P + i), 1, T + (i * q + j), q, j - i)) * inverse
@@ -210,7 +228,7 @@ def _solve(T: Pointer, out: Pointer, ridge: Pointer, L: TileShape, S: State, tru
         ratio = larger_ratio(ratio, scale_and_norm(squares, out + c, k, diagonal, P)[0], rss[c])
     inflation = inflations(F, diagonal, P)[0]
     diagonal[P] = inflation + ratio
-    trusted = (inflation < trust) & (doubts == 0.0)
+    trusted = (inflation < limits.inflation_for_qr) & (doubts == 0.0)
     if bits(trusted) != (1 << LANES) - 1:
         for i in range(P * q + k):
             out[i] = where(trusted, out[i], 0.0)
@@ -285,7 +303,7 @@ def solve_stretches(frame: int, begin: int, end: int) -> int:
                 for i in range(P):
                     spare[i * q + i] = sqrt(ridge[i])
                 _absorb(window, P, k, spare, P)
-            verdict = _solve(window, out, ridge, L, S, call.inflation_for_qr)
+            verdict = _solve(window, out, ridge, L, S, call.tolerances)
 
             for j in range(levels):
                 high, low = window[S.extremes + 2 * j], 0.0 - window[S.extremes + 2 * j + 1]
@@ -334,7 +352,7 @@ def solve_windows(
         ridge=ridge,
         log_decay=log_decay,
         stretch=stretch,
-        inflation_for_qr=tolerances.inflation_for_qr,
+        tolerances=tolerances,
         out=solution_outputs(P, k, True, n),
         weight=Result((n,)),
         largest_weight=Result((n,)),

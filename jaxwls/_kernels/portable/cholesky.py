@@ -18,7 +18,7 @@ from ..._core.masking import divide, masked
 from ..._core.rows import Rows
 from ..._core.solution import Solution
 from ..results import Moments
-from ..tolerances import SMALLEST_MOMENT, Tolerances
+from ..tolerances import Tolerances
 
 UNROLLED_COLUMNS = 5  # the spelt-out factor has P³/3 operations to compile
 
@@ -92,7 +92,7 @@ def solve(rows: Rows, moments: Moments, ridge: Array | None, tolerances: Toleran
     scale = moments.squares + short_sum(coef**2 * diagonal[..., None], -2)
     drift = (inflation * short_sum(variances))[..., None] * scale * tolerances.drift
     is_inexact = ~(rss >= scale * tolerances.least_rss_share) | (drift > short_sum(coef**2, -2))
-    is_tiny = ((diagonal > 0) & (diagonal < SMALLEST_MOMENT)).any(-1)
+    is_tiny = ((diagonal > 0) & (diagonal < tolerances.smallest_moment)).any(-1)
     size = short_sum(diagonal) + (0 if rows.independent_targets else short_sum(moments.squares))
 
     # A later finding overrides an earlier one.

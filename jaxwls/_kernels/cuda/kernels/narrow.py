@@ -158,7 +158,10 @@ def _solve(
     for i in tl.static_range(P):
         ridge = ridge + (zero if RIDGES == ABSENT else tl.load(RIDGE + i),)
         diagonal = diagonal + (gram[i * (i + 1) // 2 + i] + ridge[i],)
-        size, state = size + diagonal[i], tl.maximum(state, column_state(diagonal[i], ridge[i]))
+        size, state = (
+            size + diagonal[i],
+            tl.maximum(state, column_state(limit, diagonal[i], ridge[i])),
+        )
     M = _inverse_factor(gram, diagonal, P)
     inflation, variance = zero, zero
     for j in tl.static_range(P):

@@ -234,7 +234,10 @@ def _solve(
     size, state, weight, inverse_weight = tl.sum(squares), zero.to(tl.int32), zero, zero
     if ONES:
         weight = tl.sum(tl.where(s == K, sums, 0.0))
-        state, inverse_weight = column_state(weight, zero), tl.where(weight == 0, 0.0, 1 / weight)
+        state, inverse_weight = (
+            column_state(limit, weight, zero),
+            tl.where(weight == 0, 0.0, 1 / weight),
+        )
 
     # Add the ridge and centre. The means take the place of the ones in the side.
     ridge, diagonal, column_sums, means, G, centred = (), (), (), (), (), ()
@@ -246,7 +249,9 @@ def _solve(
         own = tl.sum(tl.where(on_diagonal, gram[b * (b + 1) // 2 + b], 0.0), 1)
         diagonal = diagonal + (own + ridge[b],)
         size += tl.sum(diagonal[b])
-        state = tl.maximum(state, tl.max(tl.where(i < P, column_state(diagonal[b], ridge[b]), 0)))
+        state = tl.maximum(
+            state, tl.max(tl.where(i < P, column_state(limit, diagonal[b], ridge[b]), 0))
+        )
         side = cross[b]
         if ONES:
             column_sums = column_sums + (_side_column(side, K),)

@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from ...._core import verdicts
-from ... import tolerances
 from ...tolerances import Tolerances
 from .operands import load_each
 
@@ -14,7 +13,6 @@ INVALID = tl.constexpr(verdicts.INVALID)
 NEEDS_REFINEMENT = tl.constexpr(verdicts.NEEDS_REFINEMENT)
 NEEDS_CHOLESKY_QR2 = tl.constexpr(verdicts.NEEDS_CHOLESKY_QR2)
 NEEDS_QR = tl.constexpr(verdicts.NEEDS_QR)
-SMALLEST_MOMENT = tl.constexpr(tolerances.SMALLEST_MOMENT)
 TOLERANCES = tl.constexpr(len(Tolerances._fields))
 
 # What one column can reveal. A problem goes by the worst of its columns.
@@ -27,9 +25,9 @@ def read_tolerances(pointer: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def column_state(diagonal: tl.tensor, ridge: tl.tensor) -> tl.tensor:
+def column_state(limit: tl.tuple, diagonal: tl.tensor, ridge: tl.tensor) -> tl.tensor:
     state = tl.where(diagonal == 0, ZERO, FINE)
-    state = tl.where((diagonal > 0) & (diagonal < SMALLEST_MOMENT), TINY, state)
+    state = tl.where((diagonal > 0) & (diagonal < limit.smallest_moment), TINY, state)
     return tl.where((ridge >= 0) & (ridge * 0 == 0), state, BAD_RIDGE)
 
 
