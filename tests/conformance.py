@@ -237,7 +237,7 @@ def _same_solutions(got, want, *_, where=True):
     assert not got.coef[where & ~is_usable].any()
     # Ill-conditioned problems agree only as far as a first pass can tell.
     tolerance = np.where(verdicts.needs_second_pass(want.verdict), 1e-4, 1e-7)
-    for name in set(want._fields) - {"verdict", "inverse_factor", "cancellation"}:
+    for name in set(want._fields) - {"verdict", "inverse_factor", "cancellation", "heavy"}:
         _close(getattr(got, name), getattr(want, name), is_usable, tolerance)
     if "inverse_factor" in want._fields:  # the signs of its columns are free
         inverses = (a.inverse_factor @ a.inverse_factor.mT for a in (got, want))

@@ -238,6 +238,7 @@ def every_way(X, y, w):
         stream = stream.update(X[..., part, :], y[..., part], w[..., part])
     yield stream.fit()
     yield jaxwls.fit(X, y, w, intercept=True)
+    yield jaxwls.fit(X, y, w, intercept=True, cov="HC1")
     yield jaxwls.grouped(X, y, w, groups=0 * IDS, intercept=True)[..., 0]
     longer = [np.concatenate([a, a], axis) for a, axis in ((X, -2), (y, -1), (w, -1))]
     yield jaxwls.rolling(*longer, window=30, intercept=True)[..., -1]

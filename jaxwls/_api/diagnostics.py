@@ -77,4 +77,6 @@ def _diagnostics(given: Data, *, form: Form, fast_path_only: bool) -> tuple:
         return Diagnostics(leverage=output.for_all_targets(found.leverage), **shown), failed
 
     (problem,) = to_problem(given, form)
-    return with_solution(finish, problem, allow_dual=True, fast_path_only=fast_path_only)
+    return with_solution(
+        finish, problem, uses_residuals=True, allow_dual=True, fast_path_only=fast_path_only
+    )

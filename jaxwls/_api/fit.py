@@ -94,9 +94,15 @@ def _fit(given: Data, *, form: Form, cov: str | NeweyWest | None, fast_path_only
     def finish(problem: Problem, solution: Complete, ways: list[jax.Array]) -> Estimates:
         return estimate(problem, solution, Clustered(ways) if ways else kind, form.multi_target)
 
+    is_robust = bool(ways) or cov not in (None, "classical")
     allow_dual = cov is None and not ways  # a covariance is p × p
     found = with_solution(
-        finish, problem, ways, allow_dual=allow_dual, fast_path_only=fast_path_only
+        finish,
+        problem,
+        ways,
+        uses_residuals=is_robust,
+        allow_dual=allow_dual,
+        fast_path_only=fast_path_only,
     )
     return found, verdicts.has_failed(found.status).any()
 

@@ -57,3 +57,12 @@ def scatter(
     ids: Array, values: Array, count: int, reduce: Callable[..., Array] = jax.ops.segment_sum
 ) -> Array:
     return each_problem(lambda i, v: reduce(v, i, count), ids.ndim - 1, ids, values)
+
+
+def overwrite(ids: Array, new: Array, values: Array) -> Array:
+    """`values`, with `new` where `gather(ids, values)` would read."""
+
+    def one(ids: Array, new: Array, values: Array) -> Array:
+        return values.at[ids].set(new, mode="drop")
+
+    return each_problem(one, ids.ndim - 1, ids, new, values)

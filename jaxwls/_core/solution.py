@@ -16,6 +16,18 @@ class Coefficients(NamedTuple):
     verdict: Array
 
 
+class HeavyRows(NamedTuple):
+    """Up to P rows that count as soft constraints; see `_solver/heavy_rows.py`.
+
+    All but `places` is zero where a problem has fewer.
+    """
+
+    places: Array  # (..., H) row numbers, or one past any row
+    multipliers: Array  # −W·r, (..., H, k)
+    weighted_factor: Array  # W·X·F, (..., H, P); in the dual, for the reduced problem
+    stiffness: Array  # W − W·X·FF'·X'W, (..., H, H)
+
+
 class Solution(NamedTuple):
     coef: Array
     verdict: Array
@@ -28,6 +40,7 @@ class Solution(NamedTuple):
     # The inflation plus the largest scale / rss (see `_kernels/tolerances.py`): by about this
     # factor, terms cancel in the squares of a row's residual and of its x'F.
     cancellation: Array
+    heavy: HeavyRows | None = None
 
 
 class Block(NamedTuple):
@@ -60,6 +73,7 @@ class DualSolution(NamedTuple):
     rss: Array
     nobs: Array
     cancellation: Array
+    heavy: HeavyRows | None = None
 
 
 Complete: TypeAlias = Solution | DualSolution

@@ -11,25 +11,35 @@ and the minimum norm, N'Dβ = 0, gives the part of dβ in the null space:
     dG = −G·dA·G + H·dA·GDG + GDG·dA·H
     dH = −G·dA·H − H·dA·G
 
+Heavy rows leave those sums. With their multipliers μ = −W·r, and with A for the other rows alone,
+
+    [A   X'  ] [β]   [X'Wy of the others]
+    [X  −W⁻¹ ] [μ] = [y                 ]
+
+The same rules hold for this system, which has no large weight to multiply a rounding error by. Its
+vectors are *stacked*: P entries, then one for each heavy row.
+
 Each function here returns a stored value, and each rule is written with these same functions, so
 higher derivatives follow without another factorisation. Nothing takes the root of a weight.
 """
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core import verdicts
+from .._core.batches import concatenate
 from .._core.groups import summed, ungrouped
-from .._core.layouts import dense
+from .._core.layouts import Layout, dense
 from .._core.linalg import matmul
-from .._core.masking import finite, masked, masked_columns
+from .._core.masking import divide, finite, masked, masked_columns
 from .._core.problem import Problem
 from .._core.rows import Rows
-from .._core.solution import Complete, DualSolution, Solution, Solved
+from .._core.solution import Coefficients, Complete, DualSolution, HeavyRows, Solution, Solved
 from .._jax import backends
 from .._jax.autodiff import Result, is_perturbed, perturbed, sparse_jvp
 from .._jax.batching import mapped_like, mapped_like_arguments
@@ -37,7 +47,7 @@ from .._jax.float64 import linear_map
 from .._kernels import passes
 from .._kernels.portable import score, sums
 from .._kernels.results import RowTangents, ScoreCotangents, Wanted
-from . import dual
+from . import dual, heavy_rows
 
 # Beyond this, a product with a P × P matrix of zeros costs more than a float64 copy of X.
 MOST_COLUMNS_FOR_PROJECTING = 160
@@ -49,28 +59,64 @@ def _tangent(fun: Callable[[Problem], Result], problem: Problem, change: Problem
     return sparse_jvp(fun, (problem,), (change,))[1]
 
 
-def _of_rows(change: Problem) -> RowTangents:
-    return RowTangents(change.rows.X, change.rows.y, change.rows.w)  # type: ignore[arg-type]
+def _heavy(solved: Solved) -> HeavyRows | None:
+    return None if isinstance(solved, Coefficients) else solved.heavy
+
+
+def _stacked(solved: Solved, top: Array, below: Array | None = None) -> Array:
+    if (heavy := _heavy(solved)) is None:
+        return top
+    if below is None:
+        below = jnp.zeros((*top.shape[:-2], heavy.places.shape[-1], top.shape[-1]))
+    return concatenate([top, below], top.ndim - 2, -2)
+
+
+def _top(problem: Problem, v: Array) -> Array:
+    return v[..., : problem.rows.P, :]
+
+
+def light_rows(problem: Problem, solved: Solved) -> Rows:
+    heavy = _heavy(solved)
+    return problem.rows if heavy is None else heavy_rows.light_rows(problem.rows, heavy.places)
+
+
+def _of_light_rows(problem: Problem, solved: Solved, change: Problem) -> RowTangents:
+    dX, dy, dw = change.rows.X, change.rows.y, change.rows.w
+    if (heavy := _heavy(solved)) is not None and dw is not None:
+        dw = jnp.where(heavy_rows.are_light(problem.rows, heavy.places), dense(dw), 0)
+    return RowTangents(dX, dy, dw)  # type: ignore[arg-type]
 
 
 def _moment_tangent(problem: Problem) -> Array | None:
     return None if problem.condensed is None else problem.condensed.moment_tangent
 
 
-def _changes_beyond_rows(change: Problem) -> bool:
-    return is_perturbed((change.ridge, _moment_tangent(change)))
+def _changes_beyond_light_rows(solved: Solved, change: Problem) -> bool:
+    return is_perturbed(change if _heavy(solved) else (change.ridge, _moment_tangent(change)))
 
 
-def _without_intercept(problem: Problem, v: Array) -> Array:
-    return v.at[..., 0, :].set(0) if problem.intercept else v
+def _slopes(problem: Problem, v: Array) -> Array:
+    """D·v"""
+    places = jnp.arange(v.shape[-2])
+    return jnp.where(((places >= problem.intercept) & (places < problem.rows.P))[:, None], v, 0)
 
 
-def _beyond_rows(problem: Problem, v: Array) -> Array:
-    """The part of A·v that comes from the ridge and from condensed rows."""
-    product = finite(problem.ridge_diagonal())[..., None] * v
+def _over_weights(values: Array, w: Array) -> Array:
+    """values / w, in two steps, since the derivative of one would square a weight."""
+    fixed = lax.stop_gradient(w)
+    return divide(divide(values, fixed[..., None]), divide(w, fixed)[..., None])
+
+
+def _beyond_light_rows(problem: Problem, solved: Solved, v: Array) -> Array:
+    """The part of the system's matrix times v that is from the ridge, condensed and heavy rows."""
+    top, below = jnp.split(v, [problem.rows.P], -2)
+    product = finite(problem.ridge_diagonal())[..., None] * top
     if (moments := _moment_tangent(problem)) is not None:
-        product += matmul(moments[..., : problem.rows.P], v)
-    return product
+        product += matmul(moments[..., : problem.rows.P], top)
+    if (heavy := _heavy(solved)) is None:
+        return product
+    X, _, w = heavy_rows.taken(problem.rows, heavy.places)
+    return _stacked(solved, product + matmul(X.mT, below), matmul(X, top) - _over_weights(below, w))
 
 
 def _gram_times(rows: Rows, v: Array) -> Array:
@@ -96,8 +142,13 @@ def _score_tangents(
     return linear_map(forward, backward, (rows, coef, t), tangents)
 
 
-def apply_inverse(problem: Problem, solution: Complete, v: Array, null: bool = False) -> Array:
-    """G·v, or H·v if `null`. Both are symmetric."""
+def apply_inverse(problem: Problem, solution: Complete, v: Array) -> Array:
+    """G·v"""
+    return _top(problem, _solved_for(problem, solution, _stacked(solution, v)))
+
+
+def _solved_for(problem: Problem, solution: Complete, v: Array, null: bool = False) -> Array:
+    """G·v, or H·v if `null`, for a stacked v. Both are symmetric."""
 
     def apply(fixed: tuple[Problem, Complete], v: Array) -> Array:
         return _inverse(null, *fixed, v)
@@ -109,13 +160,24 @@ def apply_inverse(problem: Problem, solution: Complete, v: Array, null: bool = F
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 @mapped_like_arguments
 def _inverse(null: bool, problem: Problem, solution: Complete, v: Array) -> Array:
-    if not isinstance(solution, DualSolution):
-        B = solution.inverse_factor
-        return matmul(B, masked(solution.rank_mask != null, matmul(B.mT, v)))
-    apply = functools.partial(dual.apply_inverse, problem.rows, solution.subspace, v, null)
-    if not backends.branches_are_free():
+    heavy, (top, below) = None if null else solution.heavy, jnp.split(v, [problem.rows.P], -2)
+
+    def apply() -> Array:
+        extra = 0 if heavy is None else matmul(heavy.weighted_factor.mT, below)
+        if isinstance(solution, DualSolution):
+            result, whitened = dual.apply_inverse(problem.rows, solution.subspace, top, null, extra)
+        else:
+            B = solution.inverse_factor
+            whitened = masked(solution.rank_mask != null, matmul(B.mT, top))
+            result = matmul(B, whitened + extra)
+        if heavy is None:
+            return _stacked(solution, result)
+        multipliers = matmul(heavy.weighted_factor, whitened) - matmul(heavy.stiffness, below)
+        return _stacked(solution, result, multipliers)
+
+    if not (isinstance(solution, DualSolution) and backends.branches_are_free()):
         return apply()
-    # That reads X twice, and at full rank the null-space terms are zero.
+    # The dual reads X twice, and at full rank the null-space terms are zero.
     wanted = (solution.verdict == verdicts.RANK_DEFICIENT).any() if null else v.any()
     return lax.cond(wanted, apply, lambda: jnp.zeros_like(v))
 
@@ -123,13 +185,14 @@ def _inverse(null: bool, problem: Problem, solution: Complete, v: Array) -> Arra
 @functools.partial(_inverse.defjvp, symbolic_zeros=True)
 def _inverse_jvp(null: bool, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (problem, solution, v), (change, _, dv) = primals, perturbed(tangents)
-    G = functools.partial(apply_inverse, problem, solution)
+    G = functools.partial(_solved_for, problem, solution)
     H = functools.partial(G, null=True)
-    D = functools.partial(_without_intercept, problem)
+    D = functools.partial(_slopes, problem)
 
     def dA(u: Array) -> Array:
         def product(moved: Problem) -> Array:
-            return summed(_gram_times, moved.rows, u) + _beyond_rows(moved, u)
+            light = summed(_gram_times, light_rows(moved, solution), _top(problem, u))
+            return _stacked(solution, light) + _beyond_light_rows(moved, solution, u)
 
         return _tangent(product, problem, change)
 
@@ -142,31 +205,41 @@ def _inverse_jvp(null: bool, primals: tuple, tangents: tuple) -> tuple[Array, Ar
     return value, tangent + G(D(G(dA(H(v)))) - dA(value)) + H(dA(G(D(value))))
 
 
+def coefficients(problem: Problem, solution: Solved) -> Array:
+    return _top(problem, _unknowns(problem, solution))
+
+
 @jax.custom_jvp
 @mapped_like_arguments
-def coefficients(problem: Problem, solution: Solved) -> Array:
-    return solution.coef
+def _unknowns(problem: Problem, solution: Solved) -> Array:
+    """β and μ"""
+    heavy = _heavy(solution)
+    return _stacked(solution, solution.coef, heavy and heavy.multipliers)
 
 
-@functools.partial(coefficients.defjvp, symbolic_zeros=True)
-def _coefficients_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+@functools.partial(_unknowns.defjvp, symbolic_zeros=True)
+def _unknowns_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (problem, solution), (change, _) = primals, perturbed(tangents)
-    coef = coefficients(problem, solution)
+    unknowns = _unknowns(problem, solution)
     is_deficient = solution.verdict == verdicts.RANK_DEFICIENT
-    t = apply_inverse(problem, solution, masked(is_deficient, _without_intercept(problem, coef)))
+    t = _solved_for(problem, solution, masked(is_deficient, _slopes(problem, unknowns)))
 
-    def beyond_rows(moved: Problem) -> tuple[Array, Array]:
-        moments = _moment_tangent(moved)
-        cross = 0 if moments is None else moments[..., moved.rows.P :]
-        return cross - _beyond_rows(moved, coef), _beyond_rows(moved, t)
+    def beyond_light_rows(moved: Problem) -> tuple[Array, Array]:
+        moments, heavy = _moment_tangent(moved), solution.heavy
+        cross = jnp.zeros_like(solution.coef) if moments is None else moments[..., moved.rows.P :]
+        right = _stacked(solution, cross, heavy and heavy_rows.taken(moved.rows, heavy.places)[1])
+        times = functools.partial(_beyond_light_rows, moved, solution)
+        return right - times(unknowns), times(t)
 
-    ds, dA_t = _score_tangents(problem.rows, _of_rows(change), coef, t)
-    if _changes_beyond_rows(change):
-        ds, dA_t = map(jnp.add, (ds, dA_t), _tangent(beyond_rows, problem, change))
-    tangent = apply_inverse(problem, solution, ds)
+    light = light_rows(problem, solution), _of_light_rows(problem, solution, change)
+    of_light = _score_tangents(*light, _top(problem, unknowns), _top(problem, t))
+    ds, dA_t = (_stacked(solution, tangent) for tangent in of_light)
+    if _changes_beyond_light_rows(solution, change):
+        ds, dA_t = map(jnp.add, (ds, dA_t), _tangent(beyond_light_rows, problem, change))
+    tangent = _solved_for(problem, solution, ds)
     if is_perturbed((change.rows.X, _moment_tangent(change))):  # nothing else turns the null space
-        tangent += apply_inverse(problem, solution, dA_t, null=True)
-    return coef, tangent
+        tangent += _solved_for(problem, solution, dA_t, null=True)
+    return unknowns, tangent
 
 
 def _fitted(rows: Rows, coef: Array) -> Array:
@@ -187,7 +260,8 @@ def residual_sum(problem: Problem, solution: Complete) -> Array:
 @functools.partial(residual_sum.defjvp, symbolic_zeros=True)
 def _residual_sum_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (problem, solution), (change, _) = primals, perturbed(tangents)
-    coef, fixed = coefficients(problem, solution), ungrouped(problem.rows)[0]
+    coef, multipliers = jnp.split(_unknowns(problem, solution), [problem.rows.P], -2)
+    fixed = ungrouped(light_rows(problem, solution))[0]
 
     def squares(moved: Rows, coef: Array) -> Array:
         """Linear in `moved`, with the tangents of Σ w·r²."""
@@ -199,7 +273,11 @@ def _residual_sum_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         return (masked(is_known, moved.weights())[..., None] * r**2 + 2 * w * r * moved_r).sum(-2)
 
     def at_fixed_coef(moved: Problem) -> Array:
-        total = summed(squares, moved.rows, coef)
+        total = summed(squares, light_rows(moved, solution), coef)
+        if (heavy := solution.heavy) is not None:
+            X, y, w = heavy_rows.taken(moved.rows, heavy.places)
+            r = _over_weights(multipliers, heavy_rows.taken(problem.rows, heavy.places)[2])
+            total += (w[..., None] * r * r - 2 * multipliers * (y - matmul(X, coef))).sum(-2)
         if (moments := _moment_tangent(moved)) is not None:
             gram, cross = jnp.split(moments, [moved.rows.P], -1)
             total += (coef * (matmul(gram, coef) - 2 * cross)).sum(-2)
@@ -211,37 +289,80 @@ def _residual_sum_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return residual_sum(problem, solution), _tangent(at_fixed_coef, problem, change)
 
 
-@jax.custom_jvp
-@mapped_like_arguments
 def inverse_factor(problem: Problem, solution: Solution) -> Array:
     """[F N], whose tangent keeps FF' equal to G and NN' equal to H."""
-    B = solution.inverse_factor
+    return _top(problem, _stacked_factor(problem, solution))
+
+
+@jax.custom_jvp
+@mapped_like_arguments
+def _stacked_factor(problem: Problem, solution: Solution) -> Array:
+    heavy = solution.heavy
+    B = _stacked(solution, solution.inverse_factor, heavy and heavy.weighted_factor)
     return jnp.broadcast_to(B, solution.verdict.shape + B.shape[-2:])
 
 
-@functools.partial(inverse_factor.defjvp, symbolic_zeros=True)
-def _inverse_factor_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+@functools.partial(_stacked_factor.defjvp, symbolic_zeros=True)
+def _stacked_factor_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (problem, solution), (change, _) = primals, perturbed(tangents)
-    B, rows = inverse_factor(problem, solution), problem.rows
+    stacked, rows = _stacked_factor(problem, solution), light_rows(problem, solution)
+    B, (dX, _, dw) = _top(problem, stacked), _of_light_rows(problem, solution, change)
 
     # A·B is the score of P targets that are zero, at the coefficients −B.
-    def without_bad_y(w: Array | None) -> Array | None:
-        return None if w is None else jnp.where(jnp.isfinite(rows.y).all(-1), w, 0)
+    def without_bad_y(w: Array | Layout | None) -> Array | None:
+        is_fine = jnp.isfinite(dense(rows.y)).all(-1)
+        return None if w is None else jnp.where(is_fine, dense(w), 0)
 
     zero_targets = jnp.zeros((*(1,) * rows.row_axis, rows.n, rows.P))
     unfitted = rows.replace(y=zero_targets, w=without_bad_y(rows.w))
-    row_tangents = RowTangents(change.rows.X, None, without_bad_y(change.rows.w))
-    dA_B = _score_tangents(unfitted, row_tangents, -B, jnp.zeros_like(B))[0]
-    if _changes_beyond_rows(change):
-        dA_B += _tangent(lambda moved: _beyond_rows(moved, B), problem, change)
+    row_tangents = RowTangents(dX, None, without_bad_y(dw))
+    dA_B = _stacked(solution, _score_tangents(unfitted, row_tangents, -B, jnp.zeros_like(B))[0])
+    if _changes_beyond_light_rows(solution, change):
+        dA_B += _tangent(
+            lambda moved: _beyond_light_rows(moved, solution, stacked), problem, change
+        )
 
-    S = matmul(B.mT, dA_B)
+    S = matmul(stacked.mT, dA_B)
     in_F_row, in_F_column = solution.rank_mask[..., :, None], solution.rank_mask[..., None, :]
-    overlap = jnp.where(in_F_row & in_F_column, matmul(B.mT, _without_intercept(problem, B)), 0)
+    overlap = jnp.where(in_F_row & in_F_column, matmul(B.mT, _slopes(problem, B)), 0)
     turn = jnp.where(in_F_row, jnp.where(in_F_column, -S / 2, -S), matmul(S, overlap))
-    return B, matmul(B, turn)
+    tangent = matmul(stacked, turn)
+    if (heavy := solution.heavy) is not None:  # W·X·F also changes with W and X
+        w = heavy_rows.taken(problem.rows, heavy.places)[2]
+        below = masked_columns(solution.rank_mask, w[..., None] * dA_B[..., rows.P :, :])
+        tangent += _stacked(solution, jnp.zeros_like(B), below)
+    return stacked, tangent
 
 
 def range_factor(problem: Problem, solution: Solution) -> Array:
     """F, with zeros in place of N."""
     return masked_columns(solution.rank_mask, inverse_factor(problem, solution))
+
+
+class HeavyFit(NamedTuple):
+    """What the statistics need of each heavy row. Where there is none, w and r are 0."""
+
+    places: Array
+    w: Array
+    residuals: Array
+    one_minus_leverage: Array
+
+
+def heavy_fit(problem: Problem, solution: Complete) -> HeavyFit | None:
+    if (heavy := solution.heavy) is None:
+        return None
+    P, (*batch, count) = problem.rows.P, heavy.places.shape
+    w = heavy_rows.taken(problem.rows, heavy.places)[2]
+    unit = jnp.eye(P + count, count, -P).reshape(*(1,) * len(batch), P + count, count)
+    stiffness = -jnp.diagonal(_solved_for(problem, solution, unit), -P, -2, -1)
+    residuals = -_over_weights(_unknowns(problem, solution)[..., P:, :], w)
+    one_minus_leverage = jnp.where(w > 0, _over_weights(stiffness[..., None], w)[..., 0], 1)
+    return HeavyFit(heavy.places, w, residuals, one_minus_leverage)
+
+
+def heavy_scores(problem: Problem, solution: Solution) -> Array:
+    """w·r·F'x for each heavy row and target, (..., H, k, P)."""
+    fit = heavy_fit(problem, solution)
+    assert fit is not None
+    weighted = _stacked_factor(problem, solution)[..., problem.rows.P :, :]
+    return fit.residuals[..., None] * weighted[..., None, :]

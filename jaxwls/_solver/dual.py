@@ -9,6 +9,7 @@ A basis that is known only as S·X'F is too rough if a few columns dwarf the oth
 largest columns are picked out as coordinates of their own, and the span is that of the rest.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -25,6 +26,7 @@ from .._jax import backends
 from .._jax.float64 import to_float64
 from .._kernels import passes
 from . import primal
+from .ladder import Request
 from .square import invert
 
 LEAST_COLUMNS = 66  # up to 64 columns and an intercept, the fused kernels are quicker in P × P
@@ -40,17 +42,16 @@ def applies(problem: Problem) -> bool:
     return is_plain and rows.n > 0 and max(rows.n + 2, LEAST_COLUMNS) <= rows.P
 
 
-def solve(problem: Problem, complete: bool) -> Solved:
+def solve(problem: Problem, request: Request) -> Solved:
     live, ridge = _live_rows(problem.rows), problem.ridge_diagonal()
-    plain, needs_picks = _solve_reduced(problem, live, pick=False)
-    found = lax.cond(
-        needs_picks, lambda: _solve_reduced(problem, live, pick=True)[0], lambda: plain
-    )
+    reduced = functools.partial(_solve_reduced, problem, live, request.with_heavy_rows)
+    plain, needs_picks = reduced(pick=False)
+    found = lax.cond(needs_picks, lambda: reduced(pick=True)[0], lambda: plain)
     found = found._replace(coef=_lift(problem.rows, found.subspace, found.coef))
     invalid = (found.verdict == verdicts.INVALID) | ((problem.rows.weights() != 0) & ~live).any(-1)
     invalid |= ~((ridge >= 0) & jnp.isfinite(ridge)).all(-1)
     solved = invalidated(found, invalid)
-    return solved if complete else coefficients_only(solved)
+    return solved if request.complete else coefficients_only(solved)
 
 
 def _live_rows(rows: Rows) -> Array:
@@ -104,7 +105,9 @@ def _span(
     return _Span(block, columns, picked_columns, found.verdict, inflation)
 
 
-def _solve_reduced(problem: Problem, live: Array, pick: bool) -> tuple[DualSolution, Array]:
+def _solve_reduced(
+    problem: Problem, live: Array, with_heavy_rows: bool, pick: bool
+) -> tuple[DualSolution, Array]:
     """The solution in reduced coordinates, and whether it has to be found again, with picks."""
     n, batch_axes, metrics = problem.rows.n, problem.rows.row_axis, _metrics(problem)
     fast_path_only = not pick and not backends.branches_are_free()
@@ -116,7 +119,7 @@ def _solve_reduced(problem: Problem, live: Array, pick: bool) -> tuple[DualSolut
     ridges = [block.ridge * jnp.ones(n) for block in blocks] * sets
     reduced = problem.with_rows(X=concatenate([s.columns for s in spans] + picks, batch_axes, -1))
     reduced = reduced.replace(ridge=concatenate(ridges, batch_axes, -1))
-    small = primal.solve_completely(reduced, fast_path_only)
+    small = primal.solve_completely(reduced, fast_path_only, with_heavy_rows)
     projected = masked_columns(small.rank_mask, reduced.rows.design() @ small.inverse_factor)
 
     is_usable, needs_picks = jnp.ones((), bool), (small.verdict == verdicts.NEEDS_QR).any()
@@ -140,6 +143,7 @@ def _solve_reduced(problem: Problem, live: Array, pick: bool) -> tuple[DualSolut
             widths[axis] = (0, (2 - sets) * n * len(blocks))
         return jnp.pad(array, widths)
 
+    heavy = small.heavy
     inverse_factor, rank_mask = filled(small.inverse_factor, -2, -1), filled(small.rank_mask, -1)
     solution = DualSolution(
         coef=filled(small.coef, -2),
@@ -149,6 +153,7 @@ def _solve_reduced(problem: Problem, live: Array, pick: bool) -> tuple[DualSolut
         rss=small.rss,
         nobs=small.nobs,
         cancellation=sum((span.inflation for span in spans), small.cancellation),
+        heavy=heavy and heavy._replace(weighted_factor=filled(heavy.weighted_factor, -1)),
     )
     return solution, needs_picks
 
@@ -164,8 +169,13 @@ def _lift(rows: Rows, subspace: Subspace, z: Array) -> Array:
     return jnp.concatenate([z[..., :first, :], slopes], -2)
 
 
-def apply_inverse(rows: Rows, subspace: Subspace, v: Array, null: bool) -> Array:
-    """The inverse of X'WX + Λ, or the projector on its null space, applied to v."""
+def apply_inverse(
+    rows: Rows, subspace: Subspace, v: Array, null: bool, extra: Array | int
+) -> tuple[Array, Array]:
+    """The inverse of X'WX + Λ, or the projector on its null space, applied to v.
+
+    Halfway, v is in the coordinates of the reduced factor. That is returned too, and gains `extra`.
+    """
     first, transposed = int(rows.ones), Transposed(dense(rows.X), subspace.live)
     constant, v = v[..., :first, :], v[..., first:, :]
     spans, picks, within, outside = [], [], [], jnp.zeros(())
@@ -179,6 +189,7 @@ def apply_inverse(rows: Rows, subspace: Subspace, v: Array, null: bool) -> Array
         within.append(gain * spans[-1])
         outside += gain * scaled
     factor = masked_columns(subspace.rank_mask != null, subspace.inverse_factor)
-    inside = factor @ (factor.mT @ jnp.concatenate([constant, *spans, *picks], -2))
+    whitened = factor.mT @ jnp.concatenate([constant, *spans, *picks], -2)
+    inside = factor @ (whitened + extra)
     inside -= jnp.concatenate([0 * constant, *within, *(0 * a for a in picks)], -2)
-    return _lift(rows, subspace, inside).at[..., first:, :].add(outside)
+    return _lift(rows, subspace, inside).at[..., first:, :].add(outside), whitened

@@ -5,23 +5,22 @@ The solution then goes to a function of the caller's, where `derivatives.py` giv
 
 import functools
 from collections.abc import Callable
-from typing import TypeAlias
 
 import jax
-from jax import lax
+from jax import Array, lax
 
 from .._core.axes import axes_of_leaves
 from .._core.problem import Problem
-from .._core.solution import Solved, invalidated
+from .._core.solution import Complete, HeavyRows, Solution, Solved, invalidated
+from .._jax import backends
 from .._jax.autodiff import Result, accelerated
 from .._jax.bits import from_bits, to_bits
 from .._jax.float64 import in_float64
 from .._jax.partitioning import Rule
 from .._jax.records import PyTree
-from . import dual, factorisation, primal, tsqr
+from . import dual, factorisation, heavy_rows, primal, tsqr
+from .heavy_rows import MeshAxes
 from .ladder import Request
-
-MeshAxes: TypeAlias = tuple[str, ...]  # over which the rows are spread
 
 
 def with_solution(
@@ -29,24 +28,76 @@ def with_solution(
     problem: Problem,
     *extras: PyTree,
     complete: bool = True,
+    uses_residuals: bool = False,
     allow_dual: bool = False,
     fast_path_only: bool = False,
 ) -> Result:
     """`finish(problem, solved, *extras)`, in float64.
 
     Unless it must be `complete`, `solved` is only `Coefficients` where nothing is differentiated.
+    It has its heavy rows where something is, or if `finish` `uses_residuals` or leverages.
     With `allow_dual`, a wide problem gets a `DualSolution`.
     """
     in_dual = allow_dual and dual.applies(problem)
 
-    def run(problem: Problem, extras: tuple, complete: bool = True) -> Result:
-        request = Request(complete, fast_path_only)
+    def run(problem: Problem, extras: tuple, complete: bool, with_heavy_rows: bool) -> Result:
+        with_heavy_rows &= heavy_rows.are_possible(problem)
+        # Storing heavy rows, and using them in any case, saves an accelerator a wait for the host.
+        branches = with_heavy_rows and not fast_path_only and _can_branch(problem)
+        request = Request(complete, fast_path_only, with_heavy_rows and (in_dual or not branches))
         solve = functools.partial(_solve, request=request, in_dual=in_dual)
-        return _then(finish, solve, problem, extras, may_split_rows=not in_dual)
+        fixed, found = _held_fixed(solve, problem, may_split_rows=not in_dual)
+        if with_heavy_rows and fast_path_only and not in_dual:  # it has left them unsolved
+            return _finished(_without_heavy_rows(finish), problem, found, extras)
+        if not branches:
+            return _finished(finish, problem, found, extras)
+        return lax.cond(
+            in_float64(_any_heavy_rows, fixed, found, broadcasts=True).reshape(()),
+            lambda: _finished(_with_heavy_rows(finish), problem, found, extras),
+            lambda: _finished(_without_heavy_rows(finish), problem, found, extras),
+        )
 
-    if complete:
-        return run(problem, extras)
-    return accelerated(functools.partial(run, complete=False), run, problem, extras)
+    in_full = functools.partial(run, complete=True, with_heavy_rows=True)
+    if uses_residuals:
+        return in_full(problem, extras)
+    quickly = functools.partial(run, complete=complete, with_heavy_rows=False)
+    return accelerated(quickly, in_full, problem, extras)
+
+
+def _can_branch(problem: Problem) -> bool:
+    """Whether a branch on the whole batch is likely to be free. Either way is right anywhere."""
+    is_sharded = any(jax.typeof(a).sharding.mesh.size > 1 for a in jax.tree.leaves(problem))
+    return backends.for_default_device() == "cpu" and not (is_sharded or backends.partitioned.value)
+
+
+def _have_heavy_rows(problem: Problem, solution: Complete) -> Array:
+    if solution.heavy is not None:
+        return solution.heavy.places[..., 0] != heavy_rows.NO_ROW
+    assert isinstance(solution, Solution)
+    return heavy_rows.present(problem, solution, heavy_rows.least_ratio(problem))
+
+
+def _any_heavy_rows(problem: Problem, found: PyTree) -> Array:
+    return _have_heavy_rows(problem, from_bits(found)).any(keepdims=True)
+
+
+def _without_heavy_rows(finish: Callable[..., Result]) -> Callable[..., Result]:
+    return lambda problem, solution, *extras: finish(
+        problem, solution._replace(heavy=None), *extras
+    )
+
+
+def _with_heavy_rows(finish: Callable[..., Result]) -> Callable[..., Result]:
+    def find(problem: Problem, solution: Solution) -> HeavyRows:
+        return heavy_rows.find(problem, solution, _have_heavy_rows(problem, solution))
+
+    def call(problem: Problem, solution: Complete, *extras: PyTree) -> Result:
+        if solution.heavy is None:
+            heavy = in_float64(find, *lax.stop_gradient((problem, solution)), broadcasts=True)
+            solution = solution._replace(heavy=heavy)
+        return finish(problem, solution, *extras)
+
+    return call
 
 
 def with_r_factor(finish: Callable[..., Result], problem: Problem, *extras: PyTree) -> Result:
@@ -57,12 +108,12 @@ def with_r_factor(finish: Callable[..., Result], problem: Problem, *extras: PyTr
             return tsqr.merge(factorisation.gathered(problem, axes))
         return factorisation.r_factor(problem)
 
-    return _then(finish, factorise, problem, extras, may_split_rows=True)
+    return _finished(finish, problem, _held_fixed(factorise, problem, True)[1], extras)
 
 
 def _solve(problem: Problem, axes: MeshAxes, request: Request, in_dual: bool) -> Solved:
     if in_dual:
-        return dual.solve(problem, request.complete)
+        return dual.solve(problem, request)
     if axes:
         solved = factorisation.solve_gathered(problem, axes, request)
     else:
@@ -73,14 +124,10 @@ def _solve(problem: Problem, axes: MeshAxes, request: Request, in_dual: bool) ->
     return solved
 
 
-def _then(
-    finish: Callable[..., Result],
-    work: Callable[[Problem, MeshAxes], PyTree],
-    problem: Problem,
-    extras: tuple,
-    may_split_rows: bool,
-) -> Result:
-    """`finish(problem, work(problem), *extras)`, where `work` is held fixed.
+def _held_fixed(
+    work: Callable[[Problem, MeshAxes], PyTree], problem: Problem, may_split_rows: bool
+) -> tuple[Problem, PyTree]:
+    """The problem without its tangents, and `work` of that, as bits if x64 is off.
 
     `work` sees the whole batch under `vmap`, and each device's own shard under sharding.
     """
@@ -96,13 +143,18 @@ def _then(
     def over_rows(axes: MeshAxes) -> Callable[..., list]:
         return lambda *leaves: jax.tree.leaves(packed(jax.tree.unflatten(structure, leaves), axes))
 
-    def unpacked(problem: Problem, found: PyTree, extras: tuple) -> Result:
-        return finish(problem, from_bits(found), *extras)
-
     rule = Rule(
         operands=axes_of_leaves(fixed),
         trailing_batch=int(problem.rows.groups is not None),
         over_rows=over_rows if may_split_rows else None,
     )
-    found = in_float64(packed, fixed, broadcasts=True, partition_rule=rule)
+    return fixed, in_float64(packed, fixed, broadcasts=True, partition_rule=rule)
+
+
+def _finished(
+    finish: Callable[..., Result], problem: Problem, found: PyTree, extras: tuple
+) -> Result:
+    def unpacked(problem: Problem, found: PyTree, extras: tuple) -> Result:
+        return finish(problem, from_bits(found), *extras)
+
     return in_float64(unpacked, problem, found, extras)

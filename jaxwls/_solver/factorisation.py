@@ -10,7 +10,7 @@ from .._core.problem import Condensed, Origin, Problem
 from .._core.rows import Rows
 from .._core.solution import Coefficients, Solution, Solved
 from .._kernels import passes
-from . import primal
+from . import heavy_rows, primal
 from .chunks import Chunk
 from .ladder import Request, climb
 from .square import invert
@@ -37,7 +37,9 @@ def r_factor(problem: Problem) -> RFactor:
             is_invalid=solution.verdict == verdicts.INVALID,
         )
 
-    return climb(problem.replace(ridge=None), Request(complete=True), from_cholesky, Chunk.r_factor)
+    # Only QR tells the weight behind each row of the factor.
+    request = Request(complete=True, ratio_for_qr=heavy_rows.least_ratio(problem))
+    return climb(problem.replace(ridge=None), request, from_cholesky, Chunk.r_factor)
 
 
 def as_problem(factor: RFactor, like: Problem, moment_tangent: Array | None = None) -> Problem:
@@ -64,7 +66,9 @@ def gathered(problem: Problem, axes: tuple[str, ...]) -> RFactor:
 
 def solve_gathered(problem: Problem, axes: tuple[str, ...], request: Request) -> Solved:
     whole = gathered(problem, axes)
-    solved = primal.solve(as_problem(whole, problem), request)
+    solved = primal.solve(as_problem(whole, problem), request._replace(with_heavy_rows=False))
     if isinstance(solved, Coefficients):
         return solved
-    return solved._replace(rss=solved.rss + whole.rss, nobs=whole.nobs)
+    solved = solved._replace(rss=solved.rss + whole.rss, nobs=whole.nobs)
+    assert isinstance(solved, Solution)
+    return heavy_rows.attach(problem, solved, axes) if request.with_heavy_rows else solved

@@ -18,10 +18,12 @@ from .._core.batches import broadcast_batch
 from .._core.problem import Problem
 from .._core.rows import Rows
 from .._core.solution import Coefficients, Solution
+from .._jax import backends
 from .._jax.records import Tree
 from .._kernels import passes
 from .._kernels.portable import cholesky
 from .._kernels.tolerances import tolerances
+from . import heavy_rows
 from .cholesky_qr2 import refine_chunk
 from .chunks import Chunk, redo
 
@@ -32,6 +34,10 @@ TINY_VALUE, TINY_WEIGHT = 1e-80, 1e-140
 class Request(NamedTuple):
     complete: bool  # a whole `Solution`, and not only `Coefficients`
     fast_path_only: bool = False  # stop after the first rung, and so compile no other
+    with_heavy_rows: bool = False  # `Solution.heavy` too
+    # Rows that are this many times as heavy as the rest need QR. Beyond the default, a second pass
+    # would leave their rounding, eps³ times the ratio, in the rss.
+    ratio_for_qr: float = 1e30
 
 
 def climb(
@@ -49,19 +55,39 @@ def climb(
     is_unfinished = ~verdicts.is_solved(first.verdict) & (first.verdict != verdicts.INVALID)
     if _may_underflow(problem.rows):
         is_unfinished |= first.verdict == verdicts.RANK_DEFICIENT
+    if backends.branches_are_free():  # elsewhere, such rows make the first pass ask for a second
+        is_unfinished |= _have_heavy_rows(problem, first, _least_ratio(problem, request))
+
+    def without_heavy_rows(solved: Solution | Coefficients) -> Tree:
+        result = from_cholesky(solved)
+        return (
+            result._replace(heavy=heavy_rows.none(problem)) if request.with_heavy_rows else result
+        )
+
     if request.fast_path_only:
         verdict = jnp.where(is_unfinished, verdicts.NEEDS_QR, first.verdict)
-        return from_cholesky(first._replace(verdict=verdict))
+        return without_heavy_rows(first._replace(verdict=verdict))
 
     def higher_rungs() -> Tree:
         second = refine()
-        is_deficient = second.verdict == verdicts.RANK_DEFICIENT
-        needs_qr = (second.verdict == verdicts.NEEDS_QR) | may_be_underflow(
-            problem.rows, is_deficient
-        )
-        return redo(problem, needs_qr, from_cholesky(second), lambda chunk, _: by_qr(chunk))
+        needs_qr = second.verdict == verdicts.NEEDS_QR
+        needs_qr |= may_be_underflow(problem.rows, second.verdict == verdicts.RANK_DEFICIENT)
+        needs_qr |= _have_heavy_rows(problem, second, request.ratio_for_qr)
+        result = redo(problem, needs_qr, from_cholesky(second), lambda chunk, _: by_qr(chunk))
+        return heavy_rows.attach(problem, result) if request.with_heavy_rows else result
 
-    return lax.cond(is_unfinished.any(), higher_rungs, lambda: from_cholesky(first))
+    return lax.cond(is_unfinished.any(), higher_rungs, lambda: without_heavy_rows(first))
+
+
+def _least_ratio(problem: Problem, request: Request) -> float:
+    """Of weights from which on the first rung is not enough."""
+    return heavy_rows.least_ratio(problem) if request.with_heavy_rows else request.ratio_for_qr
+
+
+def _have_heavy_rows(problem: Problem, solved: Solution | Coefficients, ratio: float) -> Array:
+    if isinstance(solved, Coefficients) or not heavy_rows.are_possible(problem):
+        return jnp.zeros((), bool)
+    return heavy_rows.present(problem, solved, ratio)
 
 
 def _first_rung(

@@ -23,8 +23,10 @@ def solve(problem: Problem, request: Request) -> Solved:
     return _solve_as_targets(problem, request, axes)
 
 
-def solve_completely(problem: Problem, fast_path_only: bool) -> Solution:
-    solution = solve(problem, Request(complete=True, fast_path_only=fast_path_only))
+def solve_completely(
+    problem: Problem, fast_path_only: bool, with_heavy_rows: bool = False
+) -> Solution:
+    solution = solve(problem, Request(True, fast_path_only, with_heavy_rows))
     assert isinstance(solution, Solution)
     return solution
 
@@ -64,4 +66,6 @@ def _solve_as_targets(problem: Problem, request: Request, axes: list[int]) -> So
     solved = solved._replace(coef=unfold(solved.coef))
     if not isinstance(solved, Coefficients):
         solved = solved._replace(rss=unfold(solved.rss))
+        if (heavy := solved.heavy) is not None:
+            solved = solved._replace(heavy=heavy._replace(multipliers=unfold(heavy.multipliers)))
     return invalidated(solved, ~jnp.isfinite(short_sum(short_sum(abs(solved.coef)))))

@@ -22,10 +22,18 @@ from .._jax.records import PyTree
 from .._jax.tiles import Index, fold, tile_length, zeros_like_result
 
 
+class KnownScores(NamedTuple):
+    """Those of heavy rows, which their data would give as rounding noise."""
+
+    numbers: Array  # for each row, which of `scores` it has, from 1; or 0
+    scores: Array
+
+
 class Fitted(NamedTuple):
     rows: Rows
     F: Array
     coef: Array
+    known: KnownScores | None = None
 
     @property
     def groups(self) -> Array:
@@ -36,7 +44,7 @@ class Fitted(NamedTuple):
 
     @property
     def batch(self) -> tuple[int, ...]:
-        return tiling.outer_batch(*self)
+        return tiling.outer_batch(self.rows, self.F, self.coef)
 
     @property
     def elements(self) -> int:
@@ -47,14 +55,20 @@ class Fitted(NamedTuple):
         """The rows at `places`. One past the end is padding."""
         places = places if self.rows.groups is None else places[..., None, :]
         weighted = self.rows.replace(w=self.rows.weights())
-        return self._replace(rows=weighted.map_rows(lambda a: gather(places, a)))
+        known = self.known and self.known._replace(numbers=gather(places, self.known.numbers))
+        return self._replace(rows=weighted.map_rows(lambda a: gather(places, a)), known=known)
 
     def scores(self) -> Array:
         """w·e·F'x for each row and target, (..., n, k, P)."""
-        rows, F, coef = ungrouped(*self)
+        rows, F, coef = ungrouped(self.rows, self.F, self.coef)
         X, y, w = rows.cleaned()
         scores = (w[..., None] * (y - matmul(X, coef)))[..., None] * matmul(X, F)[..., None, :]
-        return scores if self.rows.groups is None else scores[..., 0, :, :]
+        if self.rows.groups is not None:
+            scores = scores.swapaxes(-3, -4)  # the axis of the groups comes back, with size 1
+        if self.known is not None:
+            numbers, known = self.known
+            scores = masked(numbers > 0, gather(numbers - 1, known), scores)
+        return scores if self.rows.groups is None else scores[..., 0, :, :, :]
 
     def products(self, scores: Array, partners: Array) -> Array:
         """The symmetric part of Σ score·partner', for each problem or group."""

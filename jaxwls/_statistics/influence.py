@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._core.batches import overwrite
 from .._core.groups import ungrouped
 from .._core.layouts import dense
 from .._core.masking import divide, finite, root
@@ -16,6 +17,8 @@ from .._kernels import passes
 from .._kernels.portable.sums import fitted_values
 from .._kernels.tolerances import LEAST_ONE_MINUS_LEVERAGE, ROUNDING, growth
 from .._solver import derivatives
+from .._solver.derivatives import HeavyFit
+from .._solver.heavy_rows import NO_ROW
 from .noise import rss_of_exact_fit
 from .totals import totals_of
 
@@ -47,6 +50,13 @@ def _computed_lengths(problem: Problem, solution: DualSolution) -> Array:
     return (X * derivatives.apply_inverse(problem, solution, X.mT).mT).sum(-1)
 
 
+def _nearly_exact_rows(problem: Problem, solution: Complete) -> HeavyFit | None:
+    """The heavy rows, but for those whose leverage is so small that 1 − h would lose it."""
+    if (heavy := derivatives.heavy_fit(problem, solution)) is None:
+        return None
+    return heavy._replace(places=jnp.where(heavy.one_minus_leverage < 0.9, heavy.places, NO_ROW))
+
+
 def _leverage_and_fitted(problem: Problem, solution: Complete) -> tuple[Array, Array]:
     """The fitted values are NaN where x is not finite. Groups come back `ungrouped`."""
     rows, coef = problem.rows, derivatives.coefficients(problem, solution)
@@ -58,7 +68,10 @@ def _leverage_and_fitted(problem: Problem, solution: Complete) -> tuple[Array, A
         lengths, fitted = passes.projections(rows.replace(w=None), F, coef)
     w = rows.weights()
     is_fine = jnp.isfinite(fitted[..., 0]) & jnp.isfinite(dense(rows.y)).all(-1) & jnp.isfinite(w)
-    return jnp.where(is_fine, w, 0) * jnp.where(is_fine, lengths, 0), fitted
+    leverage = jnp.where(is_fine, w, 0) * jnp.where(is_fine, lengths, 0)
+    if (heavy := _nearly_exact_rows(problem, solution)) is not None:
+        leverage = overwrite(heavy.places, 1 - heavy.one_minus_leverage, leverage)
+    return leverage, fitted
 
 
 def hat_trace(problem: Problem, solution: Complete) -> Array:
@@ -95,15 +108,18 @@ def _influence(problem: Problem, solution: Complete) -> Influence:
     parameters = hat_trace(problem, solution)[..., None, None]
     coef = derivatives.coefficients(problem, solution)
     leverage, fitted = _leverage_and_fitted(problem, solution)
-    residuals = problem.rows.targets() - fitted
+    residuals, one_minus_h = problem.rows.targets() - fitted, 1 - leverage
+    if (heavy := _nearly_exact_rows(problem, solution)) is not None:
+        residuals = overwrite(heavy.places, heavy.residuals, residuals)
+        one_minus_h = overwrite(heavy.places, heavy.one_minus_leverage, one_minus_h)
     is_known, w = jnp.isfinite(residuals), problem.rows.weights()[..., None]
     is_present = is_known & (w > 0) & jnp.isfinite(w)
     e, w, h = jnp.where(is_known, residuals, 0), jnp.where(is_present, w, 1), leverage[..., None]
     rss = derivatives.residual_sum(problem, solution)[..., None, :]
     df_resid = solution.nobs[..., None, None] - parameters
 
-    can_leave = 1 - h > LEAST_ONE_MINUS_LEVERAGE
-    one_minus_h = jnp.where(can_leave, 1 - h, 0)
+    can_leave = one_minus_h[..., None] > LEAST_ONE_MINUS_LEVERAGE
+    one_minus_h = jnp.where(can_leave, one_minus_h[..., None], 0)
     # Each result divides only last, since XLA stores a quotient that several of them share.
     squares = w * e**2
     rest = rss * one_minus_h - squares  # the rss without the row, times 1 − h

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._core import tiling
+from .._core.batches import scatter
 from .._core.layouts import dense
 from .._core.masking import divide, finite
 from .._core.problem import Problem
@@ -18,9 +19,11 @@ from .._jax.float64 import in_float64
 from .._jax.records import Record, static
 from .._jax.tiles import map_batch
 from .._kernels import passes
+from .._kernels.tolerances import LEAST_ONE_MINUS_LEVERAGE
 from .._solver import derivatives
+from .._solver.heavy_rows import spread_over_groups
 from . import dependent
-from .dependent import Fitted
+from .dependent import Fitted, KnownScores
 
 # The power of 1 − leverage by which each divides a row's squared score.
 HETEROSKEDASTIC = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2}
@@ -51,12 +54,19 @@ def meat(
         derivatives.coefficients(problem, solution),
     )
     if isinstance(cov, str):
-        sums, is_defined = _independent(Fitted(problem.rows, F, coef), HETEROSKEDASTIC[cov])
+        light, power = derivatives.light_rows(problem, solution), HETEROSKEDASTIC[cov]
+        sums, is_defined = _independent(Fitted(light, F, coef), power)
+        if (heavy := derivatives.heavy_fit(problem, solution)) is not None:
+            scores = derivatives.heavy_scores(problem, solution)
+            can_leave = heavy.one_minus_leverage > LEAST_ONE_MINUS_LEVERAGE
+            factors = 1 / jnp.where(can_leave, heavy.one_minus_leverage, 1) ** power
+            sums += jnp.einsum("...nki,...nkj->...kij", factors[..., None, None] * scores, scores)
+            is_defined &= can_leave.all(-1) | (power == 0)
         if cov == "HC1":
             sums = _scaled(sums, divide(nobs, df_resid))
         return Meat(sums, is_defined & (df_resid > 0), df_resid)
 
-    fitted = Fitted(problem.rows.dense(), F, coef)
+    fitted = Fitted(problem.rows.dense(), F, coef, _known_scores(problem, solution))
     if isinstance(cov, Autocorrelated):
         return Meat(_dependent(fitted, cov)[0], df_resid > 0, df_resid)
 
@@ -71,12 +81,21 @@ def meat(
     return Meat(sums, (count > 1) & (df_resid > 0), jnp.maximum(count - 1, 0))
 
 
+def _known_scores(problem: Problem, solution: Solution) -> KnownScores | None:
+    if solution.heavy is None:
+        return None
+    rows, scores = problem.rows, derivatives.heavy_scores(problem, solution)
+    places, scores = (spread_over_groups(rows, a) for a in (solution.heavy.places, scores))
+    numbers = jnp.broadcast_to(1 + jnp.arange(places.shape[-1], dtype=jnp.int32), places.shape)
+    return KnownScores(scatter(places, numbers, rows.n), scores)
+
+
 def _scaled(sums: Array, factor: Array) -> Array:
     return factor[..., None, None, None] * sums
 
 
 def _independent(fitted: Fitted, power: int) -> tuple[Array, Array]:
-    rows, F, coef = fitted
+    rows, F, coef, _ = fitted
 
     def of_target(y: Array, coef: Array) -> Array:
         return passes.sandwich_meat(rows.replace(y=y[..., None]), F, coef[..., None], power=power)
