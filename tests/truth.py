@@ -16,7 +16,7 @@ def rational(values):
     return np.vectorize(Fraction, otypes=[object])(values.astype(float))
 
 
-def _reduce(A, b):
+def solve_exactly(A, b):
     """One solution of the consistent system Ax = b, and a basis of A's null space."""
     M, size, pivots = np.column_stack([A, b]), len(A), []
     for j in range(size):
@@ -35,10 +35,10 @@ def rational_coef(X, y, w=None, ridge=0, intercept=False):
     ridge = np.broadcast_to(rational(np.atleast_1d(ridge)), X.shape[1])
     if intercept:
         X, ridge = np.insert(X, 0, Fraction(1), 1), np.insert(ridge, 0, Fraction(0))
-    coef, null = _reduce((X.T * w) @ X + np.diag(ridge), X.T @ (w * y))
+    coef, null = solve_exactly((X.T * w) @ X + np.diag(ridge), X.T @ (w * y))
     if null.size:
         normed = null[intercept:]
-        coef = coef - null @ _reduce(normed.T @ normed, normed.T @ coef[intercept:])[0]
+        coef = coef - null @ solve_exactly(normed.T @ normed, normed.T @ coef[intercept:])[0]
     return coef
 
 

@@ -53,8 +53,8 @@ class Condensed(Record):
 
     origin: Origin  # at unit weight
     rss: Array = per_problem(1)  # that the factors have left behind, at their present weight
-    # (..., P, P + k). A factor has no derivative where rank is lost, but X'W[X y] has. This array
-    # is zero, and carries the tangent of those moments.
+    # (..., P, P + k). It is zero, and carries the part of the tangent of X'W[X y] that the factors
+    # cannot; see `_solver/factor_tangents.py`.
     moment_tangent: Array | None = per_problem(2, None)
 
 

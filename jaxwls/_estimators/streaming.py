@@ -104,8 +104,7 @@ def fit(state: State, like: Problem, cov: str | None, multi_target: bool) -> Est
 
     def compute(like: Problem, stored: PyTree) -> Estimates:
         known = join_all(stored)
-        known = known._replace(factor=lax.stop_gradient(known.factor))
-        problem = factorisation.as_problem(known.factor, like, known.moment_tangent)
+        problem = factorisation.as_problem(known.differentiable_factor, like, known.moment_tangent)
         return with_solution(finish, problem, known.underlying())
 
     return in_float64(compute, like, state.with_batch_axes(batch_axes))

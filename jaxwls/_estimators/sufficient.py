@@ -1,8 +1,7 @@
 """Sufficient statistics: all that a fit needs of some rows, in O(P²) numbers that can be merged.
 
-An R factor has no derivative where the rows are rank-deficient, as a short chunk's always are. But
-a fit depends on its rows only through their moments. So the value is kept in the factor, and the
-derivative in two arrays whose own value is always zero.
+The value is kept in an R factor. The derivative is kept in that too, and in two arrays whose own
+value is always zero; `_solver/factor_tangents.py` says why.
 """
 
 from typing import NamedTuple
@@ -12,12 +11,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core.batches import broadcast_batch
-from .._core.linalg import matmul
 from .._core.masking import divide, finite, masked
 from .._core.problem import Problem
 from .._jax.autodiff import tangent_only
 from .._kernels.results import Totals
 from .._solver import tsqr
+from .._solver.factor_tangents import factor_tangents
 from .._solver.tsqr import RFactor
 from .._statistics.estimates import Underlying
 from .._statistics.totals import totals_of
@@ -25,29 +24,31 @@ from .._statistics.totals import totals_of
 
 class SufficientStatistics(NamedTuple):
     factor: RFactor
-    moment_tangent: Array  # of X'W[X y]
-    squares_tangent: Array  # of y'Wy
+    moment_tangent: Array  # of what the factor leaves of X'W[X y]
+    squares_tangent: Array  # of what it leaves of y'Wy
     totals: Totals
 
     @property
     def batch(self) -> tuple[int, ...]:
         return self.factor.nobs.shape
 
+    @property
+    def differentiable_factor(self) -> RFactor:
+        return lax.stop_gradient(self.factor)._replace(R=self.factor.R)
+
     def underlying(self) -> Underlying:
         """What these rows add to a solution that is found from their factor."""
-        return Underlying(self.totals, self.factor.rss + tangent_only(self.squares_tangent))
+        return Underlying(
+            self.totals, lax.stop_gradient(self.factor.rss) + tangent_only(self.squares_tangent)
+        )
 
 
 def of_problem(problem: Problem, factor: RFactor) -> SufficientStatistics:
-    X, y, w = problem.rows.cleaned()
-    weighted = X.mT * w[..., None, :]
-    moments = jnp.concatenate([matmul(weighted, X), matmul(weighted, y)], -1)
-    squares = (w[..., None] * y**2).sum(-2)
-    totals = totals_of(problem)
-    totals = jax.tree.map(finite, totals)._replace(
-        levels=totals.levels
-    )  # the factor notes a bad value
-    found = SufficientStatistics(factor, tangent_only(moments), tangent_only(squares), totals)
+    tangents, totals = factor_tangents(*problem.rows.cleaned(), factor), totals_of(problem)
+    # The factor notes a bad value.
+    totals = jax.tree.map(finite, totals)._replace(levels=totals.levels)
+    factor = factor._replace(R=factor.R + tangents.R)
+    found = SufficientStatistics(factor, tangents.moments, tangents.squares, totals)
     return broadcast_batch(found, problem.batch)
 
 
@@ -74,10 +75,14 @@ def merge_totals(a: Totals, b: Totals) -> Totals:
 
 def merge(a: SufficientStatistics, b: SufficientStatistics) -> SufficientStatistics:
     a, b = broadcast_batch((a, b), jnp.broadcast_shapes(a.batch, b.batch))
+    factor = tsqr.merge(*lax.stop_gradient((a.factor, b.factor)))
+    rows = jnp.concatenate([a.factor.R, b.factor.R], -2)
+    X, y = jnp.split(rows, [factor.P], -1)
+    tangents = factor_tangents(X, y, jnp.ones(rows.shape[:-1]), factor)
     return SufficientStatistics(
-        factor=tsqr.merge(*lax.stop_gradient((a.factor, b.factor))),
-        moment_tangent=a.moment_tangent + b.moment_tangent,
-        squares_tangent=a.squares_tangent + b.squares_tangent,
+        factor=factor._replace(R=factor.R + tangents.R),
+        moment_tangent=a.moment_tangent + b.moment_tangent + tangents.moments,
+        squares_tangent=a.squares_tangent + b.squares_tangent + tangents.squares,
         totals=merge_totals(a.totals, b.totals),
     )
 
@@ -95,15 +100,12 @@ def forget_totals(totals: Totals, log_factor: Array) -> Totals:
 
 def forget(rows: SufficientStatistics, log_factor: Array) -> SufficientStatistics:
     """Those of the same rows with their weights multiplied by exp(`log_factor`)."""
-    old, scale = rows.factor, jnp.exp(log_factor)[..., None]
-    fixed, tangent = lax.stop_gradient(scale), tangent_only(scale)
-    root = jnp.exp(lax.stop_gradient(log_factor) / 2)[..., None]
-    moments, squares = matmul(old.X.mT, old.R), (old.y**2).sum(-2) + old.rss
+    old, root = rows.differentiable_factor, jnp.exp(log_factor / 2)[..., None]
+    origin, scale = old.origin.scaled(lax.stop_gradient(root)), root**2
+    rss = lax.stop_gradient(scale) * old.rss
     return SufficientStatistics(
-        factor=old._replace(
-            R=old.R * root[..., None], origin=old.origin.scaled(root), rss=old.rss * fixed
-        ),
-        moment_tangent=scale[..., None] * rows.moment_tangent + tangent[..., None] * moments,
-        squares_tangent=scale * rows.squares_tangent + tangent * squares,
+        factor=old._replace(R=old.R * root[..., None], origin=origin, rss=rss),
+        moment_tangent=scale[..., None] * rows.moment_tangent,
+        squares_tangent=scale * rows.squares_tangent + tangent_only(scale) * old.rss,
         totals=forget_totals(rows.totals, log_factor),
     )

@@ -165,7 +165,7 @@ def _with_runs(
     windows: Problem, own: Underlying, runs: SufficientStatistics, log_factor: Array
 ) -> tuple[Problem, Underlying]:
     """Put each run's factor before the rows, with the weight exp(`log_factor`)."""
-    rows, factor, weight = windows.rows, runs.factor, jnp.exp(log_factor)[..., None]
+    rows, factor, weight = windows.rows, runs.differentiable_factor, jnp.exp(log_factor)[..., None]
     w = masked(~factor.is_invalid, weight * jnp.ones((*runs.batch, rows.P)), jnp.nan)
     pairs = (factor.X, rows.design()), (factor.y, rows.targets()), (w, rows.weights())
     stacked = Rows(*(concatenate(pair, rows.row_axis, rows.row_axis) for pair in pairs))  # type: ignore[arg-type]

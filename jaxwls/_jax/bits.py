@@ -13,8 +13,9 @@ from .records import PyTree
 
 
 class Bits(NamedTuple):
-    upper: Array
-    lower: Array
+    """One array, so that XLA cancels a conversion with its inverse."""
+
+    words: Array  # (..., 2)
 
 
 def to_bits(tree: PyTree) -> PyTree:
@@ -39,13 +40,11 @@ def _convert(tree: PyTree, wanted: Callable, usual: Callable, on_tpu: Callable) 
 
 
 def _cut(array: Array) -> Bits:
-    bits = lax.bitcast_convert_type(array, jnp.uint64)
-    return Bits((bits >> 32).astype(jnp.uint32), bits.astype(jnp.uint32))
+    return Bits(lax.bitcast_convert_type(array, jnp.uint32))
 
 
 def _paste(bits: Bits) -> Array:
-    whole = bits.upper.astype(jnp.uint64) << 32 | bits.lower.astype(jnp.uint64)
-    return lax.bitcast_convert_type(whole, jnp.float64)
+    return lax.bitcast_convert_type(bits.words, jnp.float64)
 
 
 # XLA:TPU has no 64-bit bitcast. Its float64 is a sum of two float32, so those two are exact.
@@ -53,8 +52,9 @@ def _paste(bits: Bits) -> Array:
 
 def _cut_on_tpu(array: Array) -> Bits:
     halves = jax.tree.leaves(split(array, jnp.float32))
-    return Bits(*(lax.bitcast_convert_type(half, jnp.uint32) for half in halves))
+    return Bits(lax.bitcast_convert_type(jnp.stack(halves, -1), jnp.uint32))
 
 
 def _paste_on_tpu(bits: Bits) -> Array:
-    return join(DoubleFloat(*(lax.bitcast_convert_type(half, jnp.float32) for half in bits)))
+    halves = lax.bitcast_convert_type(bits.words, jnp.float32)
+    return join(DoubleFloat(halves[..., 0], halves[..., 1]))

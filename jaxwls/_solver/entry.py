@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from .._core.axes import axes_of_leaves
 from .._core.problem import Problem
-from .._core.solution import Complete, HeavyRows, Solution, Solved, invalidated
+from .._core.solution import Coefficients, Complete, Solution, Solved, invalidated
 from .._jax import backends
 from .._jax.autodiff import Result, accelerated
 from .._jax.bits import from_bits, to_bits
@@ -46,16 +46,12 @@ def with_solution(
         branches = with_heavy_rows and not fast_path_only and _can_branch(problem)
         request = Request(complete, fast_path_only, with_heavy_rows and (in_dual or not branches))
         solve = functools.partial(_solve, request=request, in_dual=in_dual)
-        fixed, found = _held_fixed(solve, problem, may_split_rows=not in_dual)
-        if with_heavy_rows and fast_path_only and not in_dual:  # it has left them unsolved
-            return _finished(_without_heavy_rows(finish), problem, found, extras)
-        if not branches:
-            return _finished(finish, problem, found, extras)
-        return lax.cond(
-            in_float64(_any_heavy_rows, fixed, found, broadcasts=True).reshape(()),
-            lambda: _finished(_with_heavy_rows(finish), problem, found, extras),
-            lambda: _finished(_without_heavy_rows(finish), problem, found, extras),
-        )
+        found = _held_fixed(solve, problem, may_split_rows=not in_dual)
+        if branches:
+            return _finished(functools.partial(_branch, finish), problem, found, extras)
+        if fast_path_only and not in_dual:  # it has left problems with heavy rows unsolved
+            return _finished(functools.partial(_without_heavy_rows, finish), problem, found, extras)
+        return _finished(finish, problem, found, extras)
 
     in_full = functools.partial(run, complete=True, with_heavy_rows=True)
     if uses_residuals:
@@ -77,27 +73,40 @@ def _have_heavy_rows(problem: Problem, solution: Complete) -> Array:
     return heavy_rows.present(problem, solution, heavy_rows.least_ratio(problem))
 
 
-def _any_heavy_rows(problem: Problem, found: PyTree) -> Array:
-    return _have_heavy_rows(problem, from_bits(found)).any(keepdims=True)
+def _without_heavy_rows(
+    finish: Callable[..., Result], problem: Problem, solved: Solved, *extras: PyTree
+) -> Result:
+    plain = solved if isinstance(solved, Coefficients) else solved._replace(heavy=None)
+    return finish(problem, plain, *extras)
 
 
-def _without_heavy_rows(finish: Callable[..., Result]) -> Callable[..., Result]:
-    return lambda problem, solution, *extras: finish(
-        problem, solution._replace(heavy=None), *extras
-    )
+def _branch(
+    finish: Callable[..., Result], problem: Problem, solution: Complete, *extras: PyTree
+) -> Result:
+    """`finish`, with heavy rows only if some problem has any, also under `vmap`."""
 
+    def look(problem: Problem, solution: Complete) -> tuple[Array, Array]:
+        wanted = _have_heavy_rows(problem, solution)
+        return wanted, wanted.any(keepdims=True)
 
-def _with_heavy_rows(finish: Callable[..., Result]) -> Callable[..., Result]:
-    def find(problem: Problem, solution: Solution) -> HeavyRows:
-        return heavy_rows.find(problem, solution, _have_heavy_rows(problem, solution))
-
-    def call(problem: Problem, solution: Complete, *extras: PyTree) -> Result:
+    def with_heavy_rows(
+        problem: Problem, solution: Complete, wanted: Array, *extras: PyTree
+    ) -> Result:
         if solution.heavy is None:
-            heavy = in_float64(find, *lax.stop_gradient((problem, solution)), broadcasts=True)
+            fixed = lax.stop_gradient((problem, solution))
+            heavy = in_float64(heavy_rows.find, *fixed, wanted, broadcasts=True)
             solution = solution._replace(heavy=heavy)
         return finish(problem, solution, *extras)
 
-    return call
+    wanted, is_any = in_float64(look, *lax.stop_gradient((problem, solution)), broadcasts=True)
+    # As regions, the branches keep nothing for a backward pass, which the other would have to fill.
+    return lax.cond(
+        is_any.reshape(()),
+        lambda: in_float64(with_heavy_rows, problem, solution, wanted, *extras),
+        lambda: in_float64(
+            functools.partial(_without_heavy_rows, finish), problem, solution, *extras
+        ),
+    )
 
 
 def with_r_factor(finish: Callable[..., Result], problem: Problem, *extras: PyTree) -> Result:
@@ -108,7 +117,7 @@ def with_r_factor(finish: Callable[..., Result], problem: Problem, *extras: PyTr
             return tsqr.merge(factorisation.gathered(problem, axes))
         return factorisation.r_factor(problem)
 
-    return _finished(finish, problem, _held_fixed(factorise, problem, True)[1], extras)
+    return _finished(finish, problem, _held_fixed(factorise, problem, True), extras)
 
 
 def _solve(problem: Problem, axes: MeshAxes, request: Request, in_dual: bool) -> Solved:
@@ -126,8 +135,8 @@ def _solve(problem: Problem, axes: MeshAxes, request: Request, in_dual: bool) ->
 
 def _held_fixed(
     work: Callable[[Problem, MeshAxes], PyTree], problem: Problem, may_split_rows: bool
-) -> tuple[Problem, PyTree]:
-    """The problem without its tangents, and `work` of that, as bits if x64 is off.
+) -> PyTree:
+    """`work(problem)` without tangents, and as bits if x64 is off.
 
     `work` sees the whole batch under `vmap`, and each device's own shard under sharding.
     """
@@ -148,7 +157,7 @@ def _held_fixed(
         trailing_batch=int(problem.rows.groups is not None),
         over_rows=over_rows if may_split_rows else None,
     )
-    return fixed, in_float64(packed, fixed, broadcasts=True, partition_rule=rule)
+    return in_float64(packed, fixed, broadcasts=True, partition_rule=rule)
 
 
 def _finished(

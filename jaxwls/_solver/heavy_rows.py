@@ -28,9 +28,10 @@ from .multipliers import balance
 MeshAxes: TypeAlias = tuple[str, ...]  # over which the rows are spread
 
 NO_ROW = 2**31 - 1
-# The plain formulas lose eps times the ratio of the weights. Below these, that is 1e-8 and 1e-12.
-LEAST_RATIO_IN_FLOAT32, LEAST_RATIO_IN_FLOAT64 = 1e8, 1e4
-LARGEST_KNOWN_CANCELLATION = 1e14  # the rss of a first pass is no smaller than its rounding
+# The plain formulas lose eps times the ratio of the weights, and more in ill-conditioned problems.
+LEAST_RATIO_IN_FLOAT32, LEAST_RATIO_IN_FLOAT64 = 1e5, 1e4
+# They lose no more than eps times `Solution.cancellation`, which float32 does not show below this.
+LEAST_CANCELLATION_IN_FLOAT32 = 1e8
 
 
 def are_possible(problem: Problem) -> bool:
@@ -54,6 +55,14 @@ def _numbered_weights(problem: Problem, axes: MeshAxes) -> Rows:
     return Rows(numbers, numbers, w, rows.groups)
 
 
+def _spare_weight(problem: Problem) -> Array:
+    """The largest of the rows that a factor has left behind, which still count in the rss."""
+    if problem.condensed is None:
+        return jnp.zeros(())
+    # The condensed rows come first, and share one weight.
+    return problem.condensed.origin.spare_root_weight**2 * finite(problem.rows.weights()[..., 0])
+
+
 def _first_row(rows: Rows, axes: MeshAxes) -> Array | int:
     return lax.axis_index(axes) * rows.n if axes else 0
 
@@ -70,15 +79,21 @@ def _largest(
 
 def present(problem: Problem, solution: Solution, ratio: float, axes: MeshAxes = ()) -> Array:
     """For each problem, whether P rows at most are `ratio` times as heavy as some others."""
-    is_suspect = solution.cancellation > min(ratio, LARGEST_KNOWN_CANCELLATION)
+    least = max(ratio, LEAST_CANCELLATION_IN_FLOAT32) if problem.is_single else ratio
+    is_suspect = solution.cancellation > least
 
     def by_weights() -> Array:
         rows = _numbered_weights(problem, axes)
-        apart, bar = ungrouped(rows, _largest(lambda w, _: w, 0, rows, axes) / ratio)
+        bar, spare = _largest(lambda w, _: w, 0, rows, axes) / ratio, _spare_weight(problem)
+        apart, own_bar = ungrouped(rows, bar)
         w = apart.weights()
-        counts = regrouped(rows, ((w > bar[..., None]).sum(-1), (w > 0).sum(-1)))
+        counts = regrouped(rows, ((w > own_bar[..., None]).sum(-1), (w > 0).sum(-1)))
         heavy, live = lax.psum(counts, axes) if axes else counts
-        return is_suspect & (heavy <= problem.rows.P) & (heavy < live)
+        return (
+            is_suspect
+            & (heavy <= problem.rows.P)
+            & ((heavy < live) | ((spare > 0) & (spare < bar)))
+        )
 
     if not backends.branches_are_free():
         return by_weights()
@@ -92,7 +107,7 @@ def _heaviest(problem: Problem, count: int, axes: MeshAxes) -> tuple[Array, Arra
     def follows(w: Array, row: Array, last_w: Array, last_row: Array) -> Array:
         return (w > 0) & ((w < last_w) | ((w == last_w) & (row > last_row)))
 
-    def step(last: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], ...]:
+    def step(last: tuple[Array, Array], _: None) -> tuple[tuple, tuple]:
         def minus_row(w: Array, row: Array, top: Array, *last: Array) -> Array:
             return jnp.where(follows(w, row, *last) & (w == top), -row, -NO_ROW)
 
@@ -102,6 +117,7 @@ def _heaviest(problem: Problem, count: int, axes: MeshAxes) -> tuple[Array, Arra
 
     start = jnp.full(rows.batch, jnp.inf), jnp.zeros(rows.batch, jnp.int32)
     weights, places = lax.scan(step, start, length=count + 1)[1]
+    weights = weights.at[-1].max(_spare_weight(problem))
     logs = jnp.log10(jnp.where(weights > 0, weights, weights[0]))
     return jnp.moveaxis(places[:count], 0, -1), finite(logs[0] - logs.min(0))
 

@@ -19,7 +19,7 @@ from .._core.problem import Problem
 from .._core.rows import Rows
 from .._core.solution import Coefficients, Solution
 from .._jax import backends
-from .._jax.records import Tree
+from .._jax.records import PyTree, Tree
 from .._kernels import passes
 from .._kernels.portable import cholesky
 from .._kernels.tolerances import tolerances
@@ -35,9 +35,9 @@ class Request(NamedTuple):
     complete: bool  # a whole `Solution`, and not only `Coefficients`
     fast_path_only: bool = False  # stop after the first rung, and so compile no other
     with_heavy_rows: bool = False  # `Solution.heavy` too
-    # Rows that are this many times as heavy as the rest need QR. Beyond the default, a second pass
-    # would leave their rounding, eps³ times the ratio, in the rss.
-    ratio_for_qr: float = 1e30
+    # Rows that are this many times as heavy as the rest need QR. A second pass subtracts the
+    # square of the first one's error from the rss, and beyond the default that could show.
+    ratio_for_qr: float = 1e12
 
 
 def climb(
@@ -59,7 +59,7 @@ def climb(
         is_unfinished |= _have_heavy_rows(problem, first, _least_ratio(problem, request))
 
     def without_heavy_rows(solved: Solution | Coefficients) -> Tree:
-        result = from_cholesky(solved)
+        result: PyTree = from_cholesky(solved)
         return (
             result._replace(heavy=heavy_rows.none(problem)) if request.with_heavy_rows else result
         )
@@ -73,8 +73,12 @@ def climb(
         needs_qr = second.verdict == verdicts.NEEDS_QR
         needs_qr |= may_be_underflow(problem.rows, second.verdict == verdicts.RANK_DEFICIENT)
         needs_qr |= _have_heavy_rows(problem, second, request.ratio_for_qr)
-        result = redo(problem, needs_qr, from_cholesky(second), lambda chunk, _: by_qr(chunk))
-        return heavy_rows.attach(problem, result) if request.with_heavy_rows else result
+        result: PyTree = redo(
+            problem, needs_qr, from_cholesky(second), lambda chunk, _: by_qr(chunk)
+        )
+        if request.with_heavy_rows:
+            result = heavy_rows.attach(problem, result)
+        return result
 
     return lax.cond(is_unfinished.any(), higher_rungs, lambda: without_heavy_rows(first))
 

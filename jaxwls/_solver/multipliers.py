@@ -50,7 +50,7 @@ def balance(X: Array, w: Array, F: Array, other_gram: Array, digits: Array) -> B
     gram = matmul(whitened.mT, w * whitened) + other_gram
     correction = invert(masked_columns(is_used, gram, identity))
     goal = masked_columns(is_used, identity - matmul(other_gram, correction))
-    turns = jnp.minimum(jnp.ceil(digits.max(initial=0) / DIGITS_PER_TURN), MOST_TURNS)
+    turns = jnp.minimum(digits.max(initial=0) // DIGITS_PER_TURN, MOST_TURNS)
 
     def turn(_: Array, weighted: Array) -> Array:
         return weighted + matmul(weighted, goal - matmul(whitened.mT, weighted))

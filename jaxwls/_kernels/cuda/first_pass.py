@@ -85,7 +85,7 @@ def cholesky_solve(
     )
     sizes = Sizes(problems, rows.n, splits, -(-rows.n // splits), output)
     numbers = np.array(sizes, np.int64), np.array(tolerances, np.float64)
-    found = Solution(*launch(*operands.arrays, operands.table, *numbers))
+    found = Solution._make([*launch(*operands.arrays, operands.table, *numbers), None])
 
     if output == Output.MOMENTS:
         parts = Moments(
