@@ -99,10 +99,14 @@ class Rows(Record):
     def targets(self) -> Array:
         return to_float64(dense(self.y))
 
-    def weights(self) -> Array:
+    def stored_weights(self) -> Array:
+        """In their own dtype, for what would otherwise keep a float64 copy of them all."""
         if self.w is None:
-            return jnp.ones((*(1,) * self.row_axis, self.n))
-        return to_float64(dense(self.w))
+            return jnp.ones((*(1,) * self.row_axis, self.n), jnp.float32)
+        return dense(self.w)
+
+    def weights(self) -> Array:
+        return to_float64(self.stored_weights())
 
     def cleaned(self) -> tuple[Array, Array, Array]:
         """X, y and w in float64, with zeros in place of what is not finite.

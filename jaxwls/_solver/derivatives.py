@@ -322,16 +322,28 @@ def _stacked_factor_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
             lambda moved: _beyond_light_rows(moved, solution, stacked), problem, change
         )
 
-    S = matmul(stacked.mT, dA_B)
+    # F'·dA·F = S asks only that turn + turn' = −S, so any `shares` of an entry will do.
+    heavy, (top, low) = solution.heavy, jnp.split(dA_B, [rows.P], -2)
     in_F_row, in_F_column = solution.rank_mask[..., :, None], solution.rank_mask[..., None, :]
+    shares = jnp.full((1, 1), 0.5) if heavy is None else _shares(heavy)
+    own, rest = jnp.where(in_F_column, shares, 1), jnp.where(in_F_column, shares.mT, 0)
+    weighted = stacked[..., rows.P :, :]
+    of_top, of_low = matmul(B.mT, top), 0 if heavy is None else matmul(weighted.mT, low)
+    S = of_top + of_low
     overlap = jnp.where(in_F_row & in_F_column, matmul(B.mT, _slopes(problem, B)), 0)
-    turn = jnp.where(in_F_row, jnp.where(in_F_column, -S / 2, -S), matmul(S, overlap))
-    tangent = matmul(stacked, turn)
-    if (heavy := solution.heavy) is not None:  # W·X·F also changes with W and X
-        w = heavy_rows.taken(problem.rows, heavy.places)[2]
-        below = masked_columns(solution.rank_mask, w[..., None] * dA_B[..., rows.P :, :])
-        tangent += _stacked(solution, jnp.zeros_like(B), below)
-    return stacked, tangent
+    tangent = matmul(B, jnp.where(in_F_row, -own * S, matmul(S, overlap)))
+    if heavy is None:
+        return stacked, tangent
+    # W·X·F changes by W·X·dF + W·low. With W = stiffness + WXF·(WXF)', their large parts cancel.
+    minus_stiff = _solved_for(problem, solution, _stacked(solution, jnp.zeros_like(B), low))
+    below = matmul(weighted, rest * of_low - own * of_top) - minus_stiff[..., rows.P :, :]
+    return stacked, _stacked(solution, tangent, below)
+
+
+def _shares(heavy: HeavyRows) -> Array:
+    """A light direction turns towards a heavy one. The reverse would give F a huge tangent."""
+    weights = (lax.stop_gradient(heavy.weighted_factor) ** 2).sum(-2)
+    return divide(weights[..., :, None], weights[..., :, None] + weights[..., None, :], 0.5)
 
 
 def range_factor(problem: Problem, solution: Solution) -> Array:

@@ -45,11 +45,11 @@ def least_ratio(problem: Problem) -> float:
 
 def _numbered_weights(problem: Problem, axes: MeshAxes) -> Rows:
     """Rows whose X is their number, and whose w is that of the rows that they stand for."""
-    rows, w = problem.rows, jnp.maximum(finite(problem.rows.weights()), 0)
+    rows, w = problem.rows, problem.rows.stored_weights()
     if problem.condensed is not None:
         known = problem.condensed.origin.root_weights**2
         others = jnp.ones((*known.shape[:-1], rows.n - known.shape[-1]))
-        w *= jnp.concatenate([known, others], -1)
+        w = to_float64(w) * jnp.concatenate([known, others], -1)
     numbers = _first_row(rows, axes) + jnp.arange(rows.n, dtype=jnp.int32)
     numbers = numbers.reshape(*(1,) * rows.row_axis, rows.n, 1)
     return Rows(numbers, numbers, w, rows.groups)
@@ -72,7 +72,9 @@ def _largest(
 ) -> Array:
     """The largest of `least` and each problem's `values(w, row number, *states)`."""
     apart, *own = ungrouped(rows, *states)
-    each = values(apart.w, apart.X[..., 0], *(state[..., None] for state in own)).max(-1)
+    each = values(
+        finite(apart.weights()), apart.X[..., 0], *(state[..., None] for state in own)
+    ).max(-1)
     largest = jnp.maximum(regrouped(rows, each, jax.ops.segment_max), least)
     return lax.pmax(largest, axes) if axes else largest
 
@@ -86,8 +88,10 @@ def present(problem: Problem, solution: Solution, ratio: float, axes: MeshAxes =
         rows = _numbered_weights(problem, axes)
         bar, spare = _largest(lambda w, _: w, 0, rows, axes) / ratio, _spare_weight(problem)
         apart, own_bar = ungrouped(rows, bar)
-        w = apart.weights()
-        counts = regrouped(rows, ((w > own_bar[..., None]).sum(-1), (w > 0).sum(-1)))
+        w = finite(apart.weights())
+        counts = regrouped(
+            rows, [(w > least).sum(-1, jnp.int32) for least in (own_bar[..., None], 0)]
+        )
         heavy, live = lax.psum(counts, axes) if axes else counts
         return (
             is_suspect
@@ -136,14 +140,13 @@ def are_light(rows: Rows, places: Array) -> Array:
 
 
 def light_rows(rows: Rows, places: Array) -> Rows:
-    w = jnp.ones((), jnp.float32) if rows.w is None else dense(rows.w)
-    return rows.replace(w=jnp.where(are_light(rows, places), w, 0))
+    return rows.replace(w=jnp.where(are_light(rows, places), rows.stored_weights(), 0))
 
 
 def taken(rows: Rows, places: Array) -> tuple[Array, Array, Array]:
     """X, y and w of the rows at `places`, in float64. Where there is no row, they are zero."""
-    w = jnp.ones((*(1,) * rows.row_axis, rows.n), jnp.float32) if rows.w is None else rows.w
-    X, y, w = (finite(to_float64(gather(places, dense(a)))) for a in (rows.X, rows.y, w))
+    data = dense(rows.X), dense(rows.y), rows.stored_weights()
+    X, y, w = (finite(to_float64(gather(places, a))) for a in data)
     if rows.ones:
         X = concatenate([to_float64(places != NO_ROW)[..., None], X], rows.row_axis, -1)
     return X, y, w
@@ -180,7 +183,7 @@ def find(problem: Problem, solution: Solution, wanted: Array, axes: MeshAxes = (
     return HeavyRows(
         places=places,
         multipliers=-heavy.weighted_residuals(y - matmul(X, coef), score),
-        weighted_factor=heavy.weighted,
+        weighted_factor=heavy.weighted_factor(),
         stiffness=heavy.weighted_residuals(
             unit - matmul(X, matmul(F, unit_coef)), -matmul(gram, unit_coef)
         ),

@@ -16,6 +16,7 @@ from .._core.masking import masked_columns
 from .square import invert
 
 DIGITS_PER_TURN, MOST_TURNS = 14, 45  # enough for the whole range of float64
+FAR_LIGHTER = 100  # than rows whose weights differ only by chance
 
 
 class Balance(NamedTuple):
@@ -33,6 +34,15 @@ class Balance(NamedTuple):
             return forces + matmul(self.weighted, goal - matmul(self.whitened.mT, forces))
 
         return lax.fori_loop(0, self.turns, turn, forces)
+
+    def weighted_factor(self) -> Array:
+        """`weighted`, but as it was where a row is far lighter than those that make a column.
+
+        Nothing cancels there, and the correction would only spread the heavy rows' rounding.
+        """
+        column_weights = (self.weighted**2).sum(-2, keepdims=True)
+        is_lighter = self.w * FAR_LIGHTER < column_weights
+        return jnp.where(is_lighter, self.w * self.whitened, self.weighted)
 
     def weighted_residuals(self, residuals: Array, other_score: Array) -> Array:
         """W·r, from r as it was rounded and from F' times the score of the other rows."""

@@ -49,12 +49,13 @@ class Fitted(NamedTuple):
     @property
     def elements(self) -> int:
         """How many values the largest intermediate has, if all rows are one tile."""
-        return tiling.elements(self.rows, (self.F, self.coef), self.rows.k * self.rows.P)
+        copies = 1 if self.known is None else 2
+        return tiling.elements(self.rows, (self.F, self.coef), copies * self.rows.k * self.rows.P)
 
     def at(self, places: Array) -> "Fitted":
         """The rows at `places`. One past the end is padding."""
         places = places if self.rows.groups is None else places[..., None, :]
-        weighted = self.rows.replace(w=self.rows.weights())
+        weighted = self.rows.replace(w=self.rows.stored_weights())
         known = self.known and self.known._replace(numbers=gather(places, self.known.numbers))
         return self._replace(rows=weighted.map_rows(lambda a: gather(places, a)), known=known)
 
@@ -67,7 +68,7 @@ class Fitted(NamedTuple):
             scores = scores.swapaxes(-3, -4)  # the axis of the groups comes back, with size 1
         if self.known is not None:
             numbers, known = self.known
-            scores = masked(numbers > 0, gather(numbers - 1, known), scores)
+            scores = masked(numbers > 0, gather(numbers.astype(jnp.int32) - 1, known), scores)
         return scores if self.rows.groups is None else scores[..., 0, :, :, :]
 
     def products(self, scores: Array, partners: Array) -> Array:
@@ -121,13 +122,15 @@ def clustered(fitted: Fitted, ways: list[Array], allowed: float) -> tuple[Array,
             earlier = masked(own == _at(numbers, positions[:1] - 1, -1), before)
         return tile.products(scores, sums + 2 * earlier), (sums + earlier)[..., -1:, :, :]
 
-    w = rows.weights() if rows.groups is None else rows.weights()[..., 0, :]
-    present = jnp.where(gather(order, w > 0), jnp.arange(n, dtype=jnp.int32), -1)
-    is_last = to_float64(
-        gather(numbers, scatter(numbers, present, n, jax.ops.segment_max)) == jnp.arange(n)
-    )
-    count = is_last.sum(-1) if rows.groups is None else scatter(groups, is_last, rows.num_groups)
-    return _sum_tiles(step, n, size), count
+    w = rows.stored_weights() if rows.groups is None else rows.stored_weights()[..., 0, :]
+    position = jnp.arange(n, dtype=jnp.int32)
+    present = jnp.where(gather(order, w > 0), position, -1)
+    last = gather(numbers, scatter(numbers, present, n, jax.ops.segment_max))
+    is_last = (last == position).astype(jnp.int32)
+    count = is_last.sum(-1, jnp.int32)
+    if rows.groups is not None:
+        count = scatter(groups, is_last, rows.num_groups)
+    return _sum_tiles(step, n, size), to_float64(count)
 
 
 def bartlett(fitted: Fitted, lags: int, allowed: float) -> Array:

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .._core import tiling
@@ -86,7 +87,10 @@ def _known_scores(problem: Problem, solution: Solution) -> KnownScores | None:
         return None
     rows, scores = problem.rows, derivatives.heavy_scores(problem, solution)
     places, scores = (spread_over_groups(rows, a) for a in (solution.heavy.places, scores))
-    numbers = jnp.broadcast_to(1 + jnp.arange(places.shape[-1], dtype=jnp.int32), places.shape)
+    count = places.shape[-1]
+    numbers = jnp.broadcast_to(
+        jnp.arange(1, count + 1, dtype=np.min_scalar_type(count)), places.shape
+    )
     return KnownScores(scatter(places, numbers, rows.n), scores)
 
 
