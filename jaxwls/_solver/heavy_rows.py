@@ -5,6 +5,8 @@ then makes that the largest term of a gradient. So up to P of them leave the sum
 enter `derivatives.py` as soft constraints instead.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -12,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._core import tiling
 from .._core.batches import broadcast_batch, concatenate, gather, scatter
 from .._core.groups import regrouped, ungrouped
 from .._core.layouts import dense
@@ -20,7 +23,7 @@ from .._core.masking import finite, masked, masked_columns
 from .._core.problem import Problem
 from .._core.rows import Rows
 from .._core.solution import HeavyRows, Solution
-from .._jax import backends
+from .._jax import backends, tiles
 from .._jax.float64 import to_float64
 from .._kernels import passes
 from .multipliers import balance
@@ -28,6 +31,7 @@ from .multipliers import balance
 MeshAxes: TypeAlias = tuple[str, ...]  # over which the rows are spread
 
 NO_ROW = 2**31 - 1
+SMALL_MATRICES = 4  # `find` has this many times as many arrays alive at once as a sum over rows has
 # The plain formulas lose eps times the ratio of the weights, and more in ill-conditioned problems.
 LEAST_RATIO_IN_FLOAT32, LEAST_RATIO_IN_FLOAT64 = 1e5, 1e4
 # They lose no more than eps times `Solution.cancellation`, which float32 does not show below this.
@@ -164,6 +168,18 @@ def none(problem: Problem, axes: MeshAxes = ()) -> HeavyRows:
 
 def find(problem: Problem, solution: Solution, wanted: Array, axes: MeshAxes = ()) -> HeavyRows:
     """For the `wanted` problems. The others get no rows."""
+    problem, rows = problem.replace(rows=problem.rows.dense()), problem.rows
+    elements = SMALL_MATRICES * math.prod(problem.batch) * rows.P * (rows.P + rows.k)
+    return tiles.map_batch(
+        functools.partial(_find, axes=axes),
+        *(problem, solution, wanted),
+        batch=tiling.outer_batch(rows, wanted),
+        elements=elements,
+        allowed=tiling.budget(rows),
+    )
+
+
+def _find(problem: Problem, solution: Solution, wanted: Array, axes: MeshAxes) -> HeavyRows:
     rows, coef = problem.rows, solution.coef
     F = masked(wanted, masked_columns(solution.rank_mask, solution.inverse_factor))
     places, digits = _heaviest(problem, _count(problem, axes), axes)
