@@ -41,13 +41,13 @@ from .._core.problem import Problem
 from .._core.rows import Rows
 from .._core.solution import Coefficients, Complete, DualSolution, HeavyRows, Solution, Solved
 from .._jax import backends
-from .._jax.autodiff import Result, is_perturbed, perturbed, sparse_jvp
+from .._jax.autodiff import Result, accelerated, is_perturbed, perturbed, sparse_jvp
 from .._jax.batching import mapped_like, mapped_like_arguments
 from .._jax.float64 import linear_map
 from .._kernels import passes
 from .._kernels.portable import score, sums
 from .._kernels.results import RowTangents, ScoreCotangents, Wanted
-from . import dual, heavy_rows
+from . import dual, heavy_cotangents, heavy_rows
 
 # Beyond this, a product with a P × P matrix of zeros costs more than a float64 copy of X.
 MOST_COLUMNS_FOR_PROJECTING = 160
@@ -160,10 +160,11 @@ def _solved_for(problem: Problem, solution: Complete, v: Array, null: bool = Fal
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 @mapped_like_arguments
 def _inverse(null: bool, problem: Problem, solution: Complete, v: Array) -> Array:
+    """Where it is not differentiated, v need not be stacked: the rest is then taken as zero."""
     heavy, (top, below) = None if null else solution.heavy, jnp.split(v, [problem.rows.P], -2)
 
     def apply() -> Array:
-        extra = 0 if heavy is None else matmul(heavy.weighted_factor.mT, below)
+        extra = matmul(heavy.weighted_factor.mT, below) if heavy and below.size else 0
         if isinstance(solution, DualSolution):
             result, whitened = dual.apply_inverse(problem.rows, solution.subspace, top, null, extra)
         else:
@@ -172,14 +173,14 @@ def _inverse(null: bool, problem: Problem, solution: Complete, v: Array) -> Arra
             result = matmul(B, whitened + extra)
         if heavy is None:
             return _stacked(solution, result)
-        multipliers = matmul(heavy.weighted_factor, whitened) - matmul(heavy.stiffness, below)
-        return _stacked(solution, result, multipliers)
+        yielded = matmul(heavy.stiffness, below) if below.size else 0
+        return _stacked(solution, result, matmul(heavy.weighted_factor, whitened) - yielded)
 
     if not (isinstance(solution, DualSolution) and backends.branches_are_free()):
         return apply()
     # The dual reads X twice, and at full rank the null-space terms are zero.
     wanted = (solution.verdict == verdicts.RANK_DEFICIENT).any() if null else v.any()
-    return lax.cond(wanted, apply, lambda: jnp.zeros_like(v))
+    return lax.cond(wanted, apply, lambda: jnp.zeros_like(_stacked(solution, top)))
 
 
 @functools.partial(_inverse.defjvp, symbolic_zeros=True)
@@ -206,7 +207,48 @@ def _inverse_jvp(null: bool, primals: tuple, tangents: tuple) -> tuple[Array, Ar
 
 
 def coefficients(problem: Problem, solution: Solved) -> Array:
-    return _top(problem, _unknowns(problem, solution))
+    return (_coefficients if _heavy(solution) else _unknowns)(problem, solution)
+
+
+@jax.custom_jvp
+@mapped_like_arguments
+def _coefficients(problem: Problem, solution: Complete) -> Array:
+    """The top of `_unknowns`, with a backward pass that neither masks nor gathers any rows."""
+    return solution.coef
+
+
+@functools.partial(_coefficients.defjvp, symbolic_zeros=True)
+def _coefficients_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    change = perturbed(tangents)[0]
+    of_rows = RowTangents(change.rows.X, change.rows.y, change.rows.w)
+    wanted = Wanted(*(tangent is not None for tangent in of_rows))
+    nothing, rest = jax.tree.map(lambda _: None, change), change.with_rows(X=None, y=None, w=None)
+
+    def in_general(at: tuple[Problem, Complete], change: Problem) -> Array:
+        return _top(at[0], _tangent(lambda moved: _unknowns(moved, at[1]), at[0], change))
+
+    def forward(at: tuple[Problem, Complete], of_rows: RowTangents) -> Array:
+        return in_general(at, nothing.with_rows(**of_rows._asdict()))
+
+    def transposed(at: tuple[Problem, Complete], g: Array) -> RowTangents:
+        return jax.linear_transpose(functools.partial(forward, at), wanted.of(at[0].rows))(g)[0]
+
+    def in_place(at: tuple[Problem, Complete], g: Array) -> RowTangents:
+        (problem, solution), G = at, functools.partial(_inverse, False, *at)
+        t = G(_deficient_slopes(problem, solution, solution.coef))
+        states = ScoreCotangents(_unknowns(*at), G(g), t, _inverse(True, *at, g))
+        return heavy_cotangents.row_cotangents(problem.rows, solution, states, wanted)
+
+    value = _coefficients(*primals)
+    if not heavy_cotangents.applies(primals[0].rows, primals[1], of_rows):
+        return value, in_general(primals, change)
+    backward = functools.partial(accelerated, in_place, transposed)
+    tangent = linear_map(forward, backward, primals, of_rows)
+    return value, tangent + in_general(primals, rest) if is_perturbed(rest) else tangent
+
+
+def _deficient_slopes(problem: Problem, solution: Complete, v: Array) -> Array:
+    return masked(solution.verdict == verdicts.RANK_DEFICIENT, _slopes(problem, v))
 
 
 @jax.custom_jvp
@@ -221,8 +263,7 @@ def _unknowns(problem: Problem, solution: Solved) -> Array:
 def _unknowns_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (problem, solution), (change, _) = primals, perturbed(tangents)
     unknowns = _unknowns(problem, solution)
-    is_deficient = solution.verdict == verdicts.RANK_DEFICIENT
-    t = _solved_for(problem, solution, masked(is_deficient, _slopes(problem, unknowns)))
+    t = _solved_for(problem, solution, _deficient_slopes(problem, solution, unknowns))
 
     def beyond_light_rows(moved: Problem) -> tuple[Array, Array]:
         moments, heavy = _moment_tangent(moved), solution.heavy

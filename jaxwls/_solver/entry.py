@@ -42,12 +42,11 @@ def with_solution(
 
     def run(problem: Problem, extras: tuple, complete: bool, with_heavy_rows: bool) -> Result:
         with_heavy_rows &= heavy_rows.are_possible(problem)
-        # Storing heavy rows, and using them in any case, saves an accelerator a wait for the host.
-        branches = with_heavy_rows and not fast_path_only and _can_branch(problem)
-        request = Request(complete, fast_path_only, with_heavy_rows and (in_dual or not branches))
+        stores = in_dual or fast_path_only or not _is_sure_to_run_on_one_cpu(problem)
+        request = Request(complete, fast_path_only, with_heavy_rows and stores)
         solve = functools.partial(_solve, request=request, in_dual=in_dual)
         found = _held_fixed(solve, problem, may_split_rows=not in_dual)
-        if branches:
+        if with_heavy_rows and not fast_path_only:
             return _finished(functools.partial(_branch, finish), problem, found, extras)
         if fast_path_only and not in_dual:  # it has left problems with heavy rows unsolved
             return _finished(functools.partial(_without_heavy_rows, finish), problem, found, extras)
@@ -60,10 +59,15 @@ def with_solution(
     return accelerated(quickly, in_full, problem, extras)
 
 
-def _can_branch(problem: Problem) -> bool:
-    """Whether a branch on the whole batch is likely to be free. Either way is right anywhere."""
+def _is_sure_to_run_on_one_cpu(problem: Problem) -> bool:
+    """There, a branch can find the heavy rows when they are needed. Either way is right anywhere.
+
+    Elsewhere a branch waits for the host or for other devices, so the solver's own stores them.
+    """
     is_sharded = any(jax.typeof(a).sharding.mesh.size > 1 for a in jax.tree.leaves(problem))
-    return backends.for_default_device() == "cpu" and not (is_sharded or backends.partitioned.value)
+    may_be_for_gpu = backends.for_platform("cuda") == "cuda"
+    is_on_cpu = backends.for_default_device() == "cpu" and not may_be_for_gpu
+    return is_on_cpu and not (is_sharded or backends.partitioned.value)
 
 
 def _have_heavy_rows(problem: Problem, solution: Complete) -> Array:
@@ -84,6 +88,8 @@ def _branch(
     finish: Callable[..., Result], problem: Problem, solution: Complete, *extras: PyTree
 ) -> Result:
     """`finish`, with heavy rows only if some problem has any, also under `vmap`."""
+    if solution.heavy is not None and not backends.branches_are_free():
+        return finish(problem, solution, *extras)
 
     def look(problem: Problem, solution: Complete) -> tuple[Array, Array]:
         wanted = _have_heavy_rows(problem, solution)
