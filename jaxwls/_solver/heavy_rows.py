@@ -25,13 +25,15 @@ from .._core.rows import Rows
 from .._core.solution import HeavyRows, Solution
 from .._jax import backends, tiles
 from .._jax.float64 import to_float64
+from .._jax.records import PyTree, Tree
 from .._kernels import passes
 from .multipliers import balance
 
 MeshAxes: TypeAlias = tuple[str, ...]  # over which the rows are spread
 
 NO_ROW = 2**31 - 1
-SMALL_MATRICES = 4  # `find` has this many times as many arrays alive at once as a sum over rows has
+# How many P × P matrices, and how many values for each row, are alive at once in a tile.
+SMALL_MATRICES, ROW_VALUES = 12, 8
 # The plain formulas lose eps times the ratio of the weights, and more in ill-conditioned problems.
 LEAST_RATIO_IN_FLOAT32, LEAST_RATIO_IN_FLOAT64 = 1e5, 1e4
 # They lose no more than eps times `Solution.cancellation`, which float32 does not show below this.
@@ -47,13 +49,29 @@ def least_ratio(problem: Problem) -> float:
     return LEAST_RATIO_IN_FLOAT32 if problem.is_single else LEAST_RATIO_IN_FLOAT64
 
 
+def _true_weights(problem: Problem) -> Array:
+    """A row of a factor has the weight of the rows that it stands for."""
+    w = problem.rows.stored_weights()
+    if problem.condensed is None:
+        return w
+    known = problem.condensed.origin.root_weights**2
+    others = jnp.ones((*known.shape[:-1], problem.rows.n - known.shape[-1]))
+    return to_float64(w) * jnp.concatenate([known, others], -1)
+
+
+def _in_tiles(fun: Callable[..., Tree], problem: Problem, *states: PyTree) -> Tree:
+    problem, rows = problem.replace(rows=problem.rows.dense()), problem.rows
+    per_problem = (
+        SMALL_MATRICES * rows.P * (rows.P + rows.k) + ROW_VALUES * rows.n // rows.num_groups
+    )
+    batch = problem.batch if rows.groups is None else problem.batch[:-1]
+    elements, allowed = math.prod(problem.batch) * per_problem, tiling.budget(rows)
+    return tiles.map_batch(fun, problem, *states, batch=batch, elements=elements, allowed=allowed)
+
+
 def _numbered_weights(problem: Problem, axes: MeshAxes) -> Rows:
-    """Rows whose X is their number, and whose w is that of the rows that they stand for."""
-    rows, w = problem.rows, problem.rows.stored_weights()
-    if problem.condensed is not None:
-        known = problem.condensed.origin.root_weights**2
-        others = jnp.ones((*known.shape[:-1], rows.n - known.shape[-1]))
-        w = to_float64(w) * jnp.concatenate([known, others], -1)
+    """Rows whose X is their number, and whose w is their true weight."""
+    rows, w = problem.rows, _true_weights(problem)
     numbers = _first_row(rows, axes) + jnp.arange(rows.n, dtype=jnp.int32)
     numbers = numbers.reshape(*(1,) * rows.row_axis, rows.n, 1)
     return Rows(numbers, numbers, w, rows.groups)
@@ -89,6 +107,12 @@ def present(problem: Problem, solution: Solution, ratio: float, axes: MeshAxes =
     is_suspect = solution.cancellation > least
 
     def by_weights() -> Array:
+        return is_suspect & _in_tiles(
+            have_gap,
+            problem,
+        )
+
+    def have_gap(problem: Problem) -> Array:
         rows = _numbered_weights(problem, axes)
         bar, spare = _largest(lambda w, _: w, 0, rows, axes) / ratio, _spare_weight(problem)
         apart, own_bar = ungrouped(rows, bar)
@@ -97,11 +121,7 @@ def present(problem: Problem, solution: Solution, ratio: float, axes: MeshAxes =
             rows, [(w > least).sum(-1, jnp.int32) for least in (own_bar[..., None], 0)]
         )
         heavy, live = lax.psum(counts, axes) if axes else counts
-        return (
-            is_suspect
-            & (heavy <= problem.rows.P)
-            & ((heavy < live) | ((spare > 0) & (spare < bar)))
-        )
+        return (heavy <= problem.rows.P) & ((heavy < live) | ((spare > 0) & (spare < bar)))
 
     if not backends.branches_are_free():
         return by_weights()
@@ -168,15 +188,7 @@ def none(problem: Problem, axes: MeshAxes = ()) -> HeavyRows:
 
 def find(problem: Problem, solution: Solution, wanted: Array, axes: MeshAxes = ()) -> HeavyRows:
     """For the `wanted` problems. The others get no rows."""
-    problem, rows = problem.replace(rows=problem.rows.dense()), problem.rows
-    elements = SMALL_MATRICES * math.prod(problem.batch) * rows.P * (rows.P + rows.k)
-    return tiles.map_batch(
-        functools.partial(_find, axes=axes),
-        *(problem, solution, wanted),
-        batch=tiling.outer_batch(rows, wanted),
-        elements=elements,
-        allowed=tiling.budget(rows),
-    )
+    return _in_tiles(functools.partial(_find, axes=axes), problem, solution, wanted)
 
 
 def _find(problem: Problem, solution: Solution, wanted: Array, axes: MeshAxes) -> HeavyRows:
@@ -189,6 +201,7 @@ def _find(problem: Problem, solution: Solution, wanted: Array, axes: MeshAxes) -
     sums = taken(rows, own), passes.moments(light_rows(rows, own), coef, F)
     (X, y, w), light = lax.psum(sums, axes) if axes else sums
 
+    true_weights = w if problem.condensed is None else gather(own, _true_weights(problem))
     ridge = finite(problem.ridge_diagonal())[..., None]
     gram = finite(light.gram) + matmul(F.mT, ridge * F)
     score = finite(light.cross) - matmul(F.mT, ridge * coef)
@@ -199,7 +212,7 @@ def _find(problem: Problem, solution: Solution, wanted: Array, axes: MeshAxes) -
     return HeavyRows(
         places=places,
         multipliers=-heavy.weighted_residuals(y - matmul(X, coef), score),
-        weighted_factor=heavy.weighted_factor(),
+        weighted_factor=heavy.weighted_factor(finite(true_weights)),
         stiffness=heavy.weighted_residuals(
             unit - matmul(X, matmul(F, unit_coef)), -matmul(gram, unit_coef)
         ),

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core.linalg import matmul
-from .._core.masking import masked_columns
+from .._core.masking import divide, masked_columns
 from .square import invert
 
 DIGITS_PER_TURN, MOST_TURNS = 14, 45  # enough for the whole range of float64
@@ -35,13 +35,13 @@ class Balance(NamedTuple):
 
         return lax.fori_loop(0, self.turns, turn, forces)
 
-    def weighted_factor(self) -> Array:
+    def weighted_factor(self, true_weights: Array) -> Array:
         """`weighted`, but as it was where a row is far lighter than those that make a column.
 
         Nothing cancels there, and the correction would only spread the heavy rows' rounding.
         """
-        column_weights = (self.weighted**2).sum(-2, keepdims=True)
-        is_lighter = self.w * FAR_LIGHTER < column_weights
+        true_weights, shares = true_weights[..., None], divide(self.weighted**2, self.w)
+        is_lighter = true_weights * FAR_LIGHTER < (shares * true_weights).sum(-2, keepdims=True)
         return jnp.where(is_lighter, self.w * self.whitened, self.weighted)
 
     def weighted_residuals(self, residuals: Array, other_score: Array) -> Array:
