@@ -118,8 +118,9 @@ def calls(case):
     states = ScoreCotangents(*rng.normal(0, 0.01, (4, *rows.batch, rows.P, rows.k)))
     for complete in (True, False):
         limits = tolerances(rows, is_single=case.dtype != "float64", complete=complete)
-        for name in ("cholesky_solve", "refined_solve"):
-            yield name, (rows, ridge), {"tolerances": limits, "complete": complete}
+        options = {"tolerances": limits, "complete": complete}
+        yield "cholesky_solve", (rows, ridge), options
+        yield "refined_solve", (rows, ridge, np.full((1,) * rows.row_axis, 1e-7)), options
     for coef, factor in ((None, None), (states.coef, None), (states.coef, F)):
         yield "moments", (rows, coef, factor), {}
     yield "totals", (rows,), {"with_levels": not case.ones}
@@ -237,12 +238,15 @@ def _same_solutions(got, want, *_, where=True):
     assert not got.coef[where & ~is_usable].any()
     # Ill-conditioned problems agree only as far as a first pass can tell.
     tolerance = np.where(verdicts.needs_second_pass(want.verdict), 1e-4, 1e-7)
-    for name in set(want._fields) - {"verdict", "inverse_factor", "cancellation", "heavy"}:
+    for name in set(want._fields) - {"verdict", "inverse_factor", "rank_mask", "cancellation", "heavy"}:
         _close(getattr(got, name), getattr(want, name), is_usable, tolerance)
-    if "inverse_factor" in want._fields:  # the signs of its columns are free
-        inverses = (a.inverse_factor @ a.inverse_factor.mT for a in (got, want))
-        _close(*inverses, is_usable, tolerance)
-        _close(*(np.minimum(a.cancellation, 1e10) for a in (got, want)), is_usable, 1e-2)
+    if "inverse_factor" in want._fields:  # the basis of the range and of the null space are free
+        _close(got.rank_mask.sum(-1), want.rank_mask.sum(-1), is_usable)
+        for part in (True, False):
+            bases = (a.inverse_factor * (a.rank_mask == part)[..., None, :] for a in (got, want))
+            _close(*(basis @ basis.mT for basis in bases), is_usable, tolerance)
+        is_regular = is_usable & (want.verdict != verdicts.RANK_DEFICIENT)
+        _close(*(np.minimum(a.cancellation, 1e10) for a in (got, want)), is_regular, 1e-2)
 
 
 def _same_windows(got, want, rows, *_):

@@ -3,15 +3,17 @@
 import functools
 from collections.abc import Callable
 
+import jax
 from jax import Array
 
 from .._core import tiling
+from .._core.masking import masked
 from .._core.rows import Rows
 from .._core.solution import Coefficients, Solution, coefficients_only
 from .._jax.float64 import in_float64
 from .._jax.records import PyTree, Tree
 from .interface import Pass
-from .portable import cholesky, householder, score, sorting, sums, windows
+from .portable import cholesky, householder, score, semidefinite, sorting, sums, windows
 from .tolerances import Tolerances
 
 
@@ -48,11 +50,24 @@ def _cholesky_solve(
 
 
 def _refined_solve(
-    rows: Rows, ridge: Array | None, *, tolerances: Tolerances, complete: bool
+    rows: Rows,
+    ridge: Array | None,
+    rank_tolerance: Array | None,
+    *,
+    tolerances: Tolerances,
+    complete: bool,
 ) -> Solution | Coefficients:
-    """`cholesky_solve`, then a second pass over all problems if any needs it."""
+    """`cholesky_solve` and a second pass; then, given a tolerance, the singular problems."""
     first = cholesky.solve(rows, moments(rows, None, None), ridge, tolerances)
     solution = cholesky.refine(first, ridge, functools.partial(moments, rows))
+    if rank_tolerance is not None:
+        row_sums = semidefinite.RowSums(
+            moments=lambda coef: moments(rows, coef, None),
+            violations=lambda null: semidefinite.violations(rows, null, rank_tolerance),
+        )
+        singular = semidefinite.solve(rows, row_sums, rank_tolerance, tolerances)
+        wanted = semidefinite.may_apply(solution.verdict, ridge)
+        solution = jax.tree.map(functools.partial(masked, wanted), singular, solution)
     return solution if complete else coefficients_only(solution)
 
 

@@ -35,6 +35,15 @@ LEAST_WEIGHT_IN_FLOAT32, LEAST_WEIGHT_IN_FLOAT64 = 1e-60, 1e-280
 # QR must see such a weight, also in a column whose values are 1e5.
 SMALLEST_MERGED_MOMENT_IN_FLOAT32 = 1e10 * LEAST_WEIGHT_IN_FLOAT32
 
+# A column of which less than this share is outside the basic ones is taken to depend on them, until
+# the rows have been checked. It is far above the rounding of a share, and far below any that an
+# accepted basis can hold.
+LEAST_PIVOT = 1e-10
+# Null vectors are not refined, so their error is u · inflation. With this much for each column, it
+# stays within a digit of QR's in float64, and a dependence that holds only up to the rounding of
+# float32 data still has one answer.
+MOST_MEAN_INFLATION = 100.0
+
 NEVER = -1.0  # a `least_rss_share` that no problem falls below
 
 
@@ -47,6 +56,10 @@ class Tolerances(NamedTuple):
     drift: float  # drift · inflation · trace(A⁻¹) · scale is above ‖β‖²
     smallest_moment: float  # a smaller sum of squares, other than zero, needs QR
     may_overflow: bool  # whether valid data can have moments that are not finite
+    # The most for the basic columns of a singular problem, after it is multiplied by the ratio of
+    # the largest to the smallest A_jj in the dependence. That is how a least norm magnifies errors.
+    inflation_for_null_space: float
+    null_space_rounding: float  # times the inflation, bounds the error of a unit null vector
 
 
 def growth(rows: Rows) -> float:
@@ -78,6 +91,8 @@ def tolerances(rows: Rows, *, is_single: bool, complete: bool, merged: bool = Fa
             drift=ROUNDING * walk**2,
             smallest_moment=SMALLEST_MERGED_MOMENT_IN_FLOAT32 if merged else SMALLEST_MOMENT,
             may_overflow=may_overflow,
+            inflation_for_null_space=for_cholesky_qr2,
+            null_space_rounding=10 * ROUNDING * walk,
         )
 
     # float64 results must be within a digit of QR's, which loses κ where these equations lose κ².
@@ -93,4 +108,6 @@ def tolerances(rows: Rows, *, is_single: bool, complete: bool, merged: bool = Fa
         drift=1e-8,  # as above, for (1e-12)² ‖β‖²
         smallest_moment=SMALLEST_MOMENT,
         may_overflow=may_overflow,
+        inflation_for_null_space=MOST_MEAN_INFLATION * rows.P,
+        null_space_rounding=10 * ROUNDING * walk,
     )

@@ -105,6 +105,12 @@ class Chunk(NamedTuple):
         turns = -(-(end - begin).max() // self.tile_length)
         return lax.fori_loop(0, turns, step, zeros_like_result(lambda: first(tile(0))))
 
+    def sum(self, of_rows: Callable[[Rows], Tree]) -> Tree:
+        def add(sums: Tree, tile: Tile) -> Tree:
+            return jax.tree.map(jnp.add, sums, of_rows(tile.rows))
+
+        return self.fold(lambda tile: of_rows(tile.rows), add)
+
     def r_factor(self) -> tsqr.RFactor:
         def unmerged(tile: Tile) -> tsqr.RFactor:
             if self.problem.condensed is None:

@@ -38,7 +38,7 @@ def r_factor(problem: Problem) -> RFactor:
         )
 
     # Only QR tells the weight behind each row of the factor.
-    request = Request(complete=True, ratio_for_qr=heavy_rows.least_ratio(problem))
+    request = Request(complete=True, ratio_for_qr=heavy_rows.least_ratio(problem), is_final=False)
     return climb(problem.replace(ridge=None), request, from_cholesky, Chunk.r_factor)
 
 

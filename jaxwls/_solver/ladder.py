@@ -3,7 +3,8 @@
 1. Cholesky, for every problem.
 2. Iterative refinement, in a second pass over the rows.
 3. Cholesky QR twice, in place of that.
-4. Householder QR with complete pivoting.
+4. Pivoted Cholesky, for a problem that is plainly singular.
+5. Householder QR with complete pivoting.
 """
 
 import functools
@@ -21,10 +22,10 @@ from .._core.solution import Coefficients, Solution
 from .._jax import backends
 from .._jax.records import PyTree, Tree
 from .._kernels import passes
-from .._kernels.portable import cholesky
+from .._kernels.portable import cholesky, semidefinite
 from .._kernels.tolerances import tolerances
 from . import heavy_rows
-from .cholesky_qr2 import refine_chunk
+from .chunk_rungs import refine_chunk, solve_singular_chunk
 from .chunks import Chunk, redo
 
 # A term w·x² of a moment is lost below 1e-308. With w and x above these two, none is.
@@ -38,6 +39,7 @@ class Request(NamedTuple):
     # Rows that are this many times as heavy as the rest need QR. A second pass subtracts the
     # square of the first one's error from the rss, and beyond the default that could show.
     ratio_for_qr: float = 1e12
+    is_final: bool = True  # no more rows will come, so a direction may be given up
 
 
 def climb(
@@ -47,7 +49,7 @@ def climb(
     by_qr: Callable[[Chunk], Tree],
 ) -> Tree:
     """Results for all problems: `from_cholesky(solved)` where that is good enough, else `by_qr`."""
-    first, refine = _first_rung(problem, request)
+    first, middle_rungs = _first_rung(problem, request)
     if 0 in (problem.rows.n, problem.rows.P, *problem.batch):
         return from_cholesky(first._replace(verdict=_of_empty(first.verdict)))
 
@@ -69,7 +71,7 @@ def climb(
         return without_heavy_rows(first._replace(verdict=verdict))
 
     def higher_rungs() -> Tree:
-        second = refine()
+        second = middle_rungs()
         needs_qr = second.verdict == verdicts.NEEDS_QR
         needs_qr |= may_be_underflow(problem.rows, second.verdict == verdicts.RANK_DEFICIENT)
         needs_qr |= _have_heavy_rows(problem, second, request.ratio_for_qr)
@@ -97,15 +99,18 @@ def _have_heavy_rows(problem: Problem, solved: Solution | Coefficients, ratio: f
 def _first_rung(
     problem: Problem, request: Request
 ) -> tuple[Solution | Coefficients, Callable[[], Solution | Coefficients]]:
-    """The first pass, and a function that makes the second."""
+    """The first pass, and a function that climbs the rungs from there to below QR."""
     rows, ridge, batch = problem.rows, problem.ridge_if_any(), problem.batch
     limits = tolerances(
         rows, is_single=problem.is_single, complete=request.complete, merged=problem.is_merged
     )
-    if passes.refined_solve.has_kernel(rows, ridge, tolerances=limits, complete=request.complete):
-        both = passes.refined_solve(rows, ridge, tolerances=limits, complete=request.complete)
-        both = broadcast_batch(both, batch)
-        return both, lambda: both
+    # The rows of a factor cannot vouch for the rank of those that they stand for.
+    finds_rank = request.is_final and not problem.is_merged
+    arrays = rows, ridge, problem.rank_tolerance if finds_rank else None
+    if passes.refined_solve.has_kernel(*arrays, tolerances=limits, complete=request.complete):
+        fused = passes.refined_solve(*arrays, tolerances=limits, complete=request.complete)
+        fused = broadcast_batch(fused, batch)
+        return fused, lambda: fused
 
     def solve(complete: bool) -> Solution | Coefficients:
         found = passes.cholesky_solve(rows, ridge, tolerances=limits, complete=complete)
@@ -121,7 +126,13 @@ def _first_rung(
         assert isinstance(factored, Solution)
         return cholesky.refine(factored, ridge, functools.partial(passes.moments, rows))
 
-    return first, refine
+    def middle_rungs() -> Solution | Coefficients:
+        if not finds_rank:
+            return refine()
+        wanted = semidefinite.may_apply(first.verdict, ridge)
+        return redo(problem, wanted, refine(), functools.partial(solve_singular_chunk, limits))
+
+    return first, middle_rungs
 
 
 def _of_empty(verdict: Array) -> Array:

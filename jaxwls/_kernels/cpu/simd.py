@@ -26,6 +26,7 @@ from numba.extending import (
 
 # Numba's own types for values in a kernel, which Python's type checkers cannot follow.
 Lanes = Annotated[Any, "a register of float64"]
+Mask = Annotated[Any, "a flag for each lane"]
 Pointer = Annotated[Any, "to doubles, words or registers"]
 Array = tuple[int, int]
 # What emits LLVM code works with these.

@@ -36,7 +36,7 @@ def _one_at_a_time(A: Array) -> Array:
     return lax.map(_by_library, A.reshape(math.prod(A.shape[:-2]), *A.shape[-2:])).reshape(A.shape)
 
 
-def _inverse_factor(A: Array, is_dead: Array) -> Array:
+def inverse_factor(A: Array, is_dead: Array) -> Array:
     """Upper triangular F with FF' = A⁻¹; NaN if A is not positive definite.
 
     A dead column is all zero. It gets a pivot of 1, which leaves its coefficient at 0.
@@ -64,10 +64,10 @@ def factor(gram: Array, ridge: Array | None) -> tuple[Array, Array]:
     """The inverse factor of X'WX + Λ, and the diagonal of that matrix."""
     A = gram + _or_zero(ridge)[..., None] * jnp.eye(gram.shape[-1])
     diagonal = jnp.diagonal(A, axis1=-2, axis2=-1)
-    return _inverse_factor(A, diagonal == 0), diagonal
+    return inverse_factor(A, diagonal == 0), diagonal
 
 
-def _newton_step(
+def newton_step(
     F: Array, score: Array, coef: Array, squares: Array, ridge: Array
 ) -> tuple[Array, Array]:
     """The minimum and its rss, from F'·score and the sum of squares at `coef`."""
@@ -85,7 +85,7 @@ def solve(rows: Rows, moments: Moments, ridge: Array | None, tolerances: Toleran
     batch = rows.batch_with(ridge)
     F, diagonal = factor(moments.gram, ridge)
     ridge = _or_zero(ridge)
-    coef, rss = _newton_step(F, matmul(F.mT, moments.cross), jnp.zeros(()), moments.squares, ridge)
+    coef, rss = newton_step(F, matmul(F.mT, moments.cross), jnp.zeros(()), moments.squares, ridge)
 
     variances = jnp.where(diagonal == 0, 0, short_sum(F**2))
     inflation = short_sum(variances * diagonal)
@@ -122,7 +122,7 @@ def solve(rows: Rows, moments: Moments, ridge: Array | None, tolerances: Toleran
 
 def _second_step(first: Solution, ridge: Array, F: Array, score: Array, squares: Array) -> Solution:
     wanted = verdicts.needs_second_pass(first.verdict)
-    coef, rss = _newton_step(F, score, first.coef, squares, ridge)
+    coef, rss = newton_step(F, score, first.coef, squares, ridge)
     return first._replace(
         coef=masked(wanted, coef, first.coef),
         verdict=jnp.where(wanted, verdicts.by_rank(first.rank_mask.all(-1)), first.verdict),
@@ -140,7 +140,7 @@ def iterative_refinement(first: Solution, ridge: Array | None, moments: SecondPa
 def cholesky_qr2(first: Solution, ridge: Array | None, moments: SecondPass) -> Solution:
     F, ridge = first.inverse_factor, _or_zero(ridge)
     again = moments(first.coef, F)
-    correction = _inverse_factor(again.gram + matmul(F.mT, ridge[..., None] * F), ~first.rank_mask)
+    correction = inverse_factor(again.gram + matmul(F.mT, ridge[..., None] * F), ~first.rank_mask)
     score = matmul(correction.mT, again.cross - matmul(F.mT, ridge[..., None] * first.coef))
     return _second_step(first, ridge, matmul(F, correction), score, again.squares)
 

@@ -1,0 +1,227 @@
+"""The steps of solving the normal equations for a bundle of problems, one in each lane."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..tolerances import Tolerances
+from . import in_lanes
+from .accumulate import PLAIN, PRECONDITIONED, RESIDUALS, Spacing, accumulate, set_transform
+from .bundles import dot, larger_ratio, scale_and_norm
+from .row_buffers import RowBuffers, row_range
+from .simd import (
+    LANES,
+    Lanes,
+    Pointer,
+    as_doubles,
+    as_vectors,
+    inlined,
+    jitable,
+    splat,
+    sqrt,
+    where,
+)
+from .tiles import Scratch
+
+# Sums in lanes are not blocked, so their rounding error grows faster with the rows.
+LONGEST_IN_LANES = 4096
+
+
+class Bundle(NamedTuple):
+    """Matrices whose entries are `Lanes`."""
+
+    gram: Pointer
+    F: Pointer  # the inverse factor
+    lower: Pointer  # the factor itself
+    cross: Pointer
+    coef: Pointer
+    step: Pointer
+    rss: Pointer
+    squares: Pointer
+    ridge: Pointer
+    diagonal: Pointer
+    nobs: Pointer
+    cancellation: Pointer
+    rank_tolerance: Pointer
+    spare: Pointer
+
+
+@inlined
+def bundle_size(P: int, k: int) -> int:
+    """In doubles. The spare part serves `in_lanes`, and later three values for each column."""
+    spare = LANES * (in_lanes.ADDRESS_REGISTERS + 3 * P) + in_lanes.SCRATCH
+    return LANES * (3 * P * (P + k) + 2 * (P + k) + 3) + spare
+
+
+@inlined
+def carve_bundle(memory: Pointer, P: int, k: int) -> Bundle:
+    square = as_vectors(memory)
+    tall = square + 3 * P * P
+    by_target = tall + 3 * P * k
+    by_column = by_target + 2 * k
+    return Bundle(
+        gram=square,
+        F=square + P * P,
+        lower=square + 2 * P * P,
+        cross=tall,
+        coef=tall + P * k,
+        step=tall + 2 * P * k,
+        rss=by_target,
+        squares=by_target + k,
+        ridge=by_column,
+        diagonal=by_column + P,
+        nobs=by_column + 2 * P,
+        cancellation=by_column + (2 * P + 1),
+        rank_tolerance=by_column + (2 * P + 2),
+        spare=by_column + (2 * P + 3),
+    )
+
+
+@jitable
+def _apply(out: Pointer, F: Pointer, transpose: bool, v: Pointer, P: int, k: int) -> None:
+    """out = Fv or F'v for upper triangular F, in an order that lets `out` be `v`."""
+    for turn in range(P):
+        i = P - 1 - turn if transpose else turn
+        for j in range(k):
+            if transpose:
+                out[i * k + j] = dot(F + i, P, v + j, k, i + 1)
+            else:
+                out[i * k + j] = dot(F + (i * P + i), 1, v + (i * k + j), k, P - i)
+
+
+@jitable
+def eliminate(L: Pointer, F: Pointer, j: int, inverse: Lanes, P: int) -> None:
+    """Finish column j of the Cholesky factor L, which holds that of the matrix, and of F = L⁻ᵀ."""
+    row = L + j * P
+    F[j * P + j] = inverse
+    for i in range(j + 1, P):
+        L[i * P + j] = (L[i * P + j] - dot(L + i * P, 1, row, 1, j)) * inverse
+        F[i * P + j] = splat(0.0)
+    for i in range(j):
+        F[i * P + j] = (0.0 - dot(row + i, 1, F + (i * P + i), 1, j - i)) * inverse
+
+
+@jitable
+def factor(G: Pointer, L: Pointer, F: Pointer, P: int) -> None:
+    """From the lower triangle of G, which may be L."""
+    for j in range(P):
+        for i in range(j, P):
+            L[i * P + j] = G[i * P + j]
+        row = L + j * P
+        eliminate(L, F, j, 1.0 / sqrt(row[j] - dot(row, 1, row, 1, j)), P)
+
+
+@jitable
+def gather_moments(
+    data: RowBuffers, S: Scratch, B: Bundle, first: int, count: int, mode: int
+) -> None:
+    L = data.L
+    P, k = L.P, L.k
+    for b in range(count):
+        band = 0
+        if mode != PLAIN:
+            F, coef = as_doubles(B.F) + b, as_doubles(B.coef) + b
+            band = set_transform(L, S, F, coef, mode == PRECONDITIONED, Spacing(k, LANES))
+        as_doubles(B.nobs)[b] = accumulate(row_range(data, first + b), L, S, mode, band)
+        gram, cross, rss = as_doubles(B.gram) + b, as_doubles(B.cross) + b, as_doubles(B.rss) + b
+        if mode != RESIDUALS:
+            for i in range(P):
+                for j in range(i + 1):
+                    gram[(i * P + j) * LANES] = S.moments[i * L.width + j]
+        for j in range(k):
+            rss[j * LANES] = S.squares[j]
+            for i in range(P):
+                cross[(i * k + j) * LANES] = S.moments[(P + j) * L.width + i]
+
+
+@inlined
+def _gather_in_lanes(data: RowBuffers, B: Bundle, first: int, count: int) -> None:
+    P, k, addresses, found = (
+        data.L.P,
+        data.L.k,
+        as_doubles(B.spare),
+        B.spare + in_lanes.ADDRESS_REGISTERS,
+    )
+    in_lanes.locate(addresses, data, first, count)
+    dtypes = data.X.array[1], data.y.array[1], data.w.array[1]
+    in_lanes.add_lanes(as_doubles(found), addresses, dtypes, data.n, data.L)
+    B.nobs[0] = found[0]
+    for i in range(P + k):
+        row = found + (1 + i * in_lanes.MOST_COLUMNS)
+        for j in range(min(i + 1, P)):
+            if i < P:
+                B.gram[i * P + j] = row[j]
+            else:
+                B.cross[j * k + i - P] = row[j]
+        if i >= P:
+            B.rss[i - P] = row[i]
+
+
+@jitable
+def gather_plain_moments(data: RowBuffers, S: Scratch, B: Bundle, first: int, count: int) -> None:
+    is_plain = data.bounds.size + data.X_columns + data.y_columns == 0
+    is_narrow = data.L.P + data.L.k <= in_lanes.MOST_COLUMNS and data.n <= LONGEST_IN_LANES
+    if is_plain and is_narrow and 2 * count > LANES:
+        _gather_in_lanes(data, B, first, count)
+    else:
+        gather_moments(data, S, B, first, count, np.int64(PLAIN))
+    for j in range(data.L.k):
+        B.squares[j] = B.rss[j]
+
+
+@jitable
+def newton_step(B: Bundle, P: int, k: int, mode: int) -> None:
+    """Move `coef` to the minimum, given the moments of the residuals at `coef`."""
+    for i in range(P):
+        for j in range(k):
+            of_ridge = 0.0 - B.ridge[i] * B.coef[i * k + j]
+            B.step[i * k + j] = (
+                of_ridge if mode == PRECONDITIONED else of_ridge + B.cross[i * k + j]
+            )
+    _apply(B.step, B.F, True, B.step, P, k)
+    if mode == PRECONDITIONED:
+        for i in range(P):
+            for t in range(i + 1):
+                B.lower[t] = B.ridge[t] * B.F[t * P + i]
+            for j in range(i + 1):
+                B.gram[i * P + j] += dot(B.lower, 1, B.F + j, P, j + 1)
+            B.gram[i * P + i] = where(B.diagonal[i] == 0.0, 1.0, B.gram[i * P + i])
+            for j in range(k):
+                B.step[i * k + j] += B.cross[i * k + j]
+        factor(B.gram, B.gram, B.lower, P)
+        _apply(B.step, B.lower, True, B.step, P, k)
+        _apply(B.lower, B.F, False, B.lower, P, P)
+        for i in range(P * P):
+            B.F[i] = B.lower[i]
+    for j in range(k):
+        B.rss[j] -= dot(B.step + j, k, B.step + j, k, P)
+    _apply(B.step, B.F, False, B.step, P, k)
+    for i in range(P):
+        for j in range(k):
+            step, coef = B.step[i * k + j], B.coef[i * k + j]
+            B.rss[j] -= B.ridge[i] * step * (2.0 * coef + step)
+            B.coef[i * k + j] = coef + step
+
+
+@jitable
+def first_step(B: Bundle, P: int, k: int) -> None:
+    for i in range(P * k):
+        B.coef[i] = splat(0.0)
+    for j in range(k):
+        B.rss[j] = B.squares[j]
+    newton_step(B, P, k, np.int64(PLAIN))
+
+
+@jitable
+def judge(
+    B: Bundle, limits: Tolerances, inflation: Lanes, variance: Lanes, P: int, k: int
+) -> Lanes:
+    """Note the cancellation. Return 1 where the coefficients need refinement, else 0."""
+    ratio, is_inexact = splat(0.0), inflation > limits.inflation_for_refinement
+    for j in range(k):
+        scale, norm = scale_and_norm(B.squares[j], B.coef + j, k, B.diagonal, P)
+        ratio = larger_ratio(ratio, scale, B.rss[j])
+        is_inexact = is_inexact | (B.rss[j] < scale * limits.least_rss_share)
+        is_inexact = is_inexact | (inflation * variance * scale * limits.drift > norm)
+    B.cancellation[0] = inflation + ratio
+    return where(is_inexact, 1.0, 0.0)
