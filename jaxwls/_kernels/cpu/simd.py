@@ -283,16 +283,35 @@ def _leading(b: Builder, count: Value) -> Value:
 leading = instruction(mask)(_leading)
 
 
+def _by_count(
+    b: Builder, count: Value, whole: Callable[[], None], part: Callable[[], None]
+) -> None:
+    """Masked access is slow on AVX2 and missing on NEON, so whole registers avoid it."""
+    with b.if_else(b.icmp_signed(">=", count, INT(LANES)), likely=True) as (then, otherwise):
+        with then:
+            whole()
+        with otherwise:
+            part()
+
+
 @instruction(lanes)
 def read(b: Builder, array: Value, index: Value, count: Value) -> Value:
     """Up to `count` elements from `index` on, then zeros. Memory past them is not touched."""
-    result, wanted = cgutils.alloca_once(b, VECTOR), _leading(b, count)
+    result = cgutils.alloca_once(b, VECTOR)
 
     def emit(code: int, pointer: Value) -> None:
         name, element = _STORED[code]
         kind = ir.VectorType(element, LANES)
-        name = f"llvm.masked.load.v{LANES}{name}.p0"
-        b.store(_widen(b, call(b, name, kind, pointer, INT32(1), wanted, kind(None)), code), result)
+
+        def whole() -> None:
+            b.store(_widen(b, b.load(b.bitcast(pointer, kind.as_pointer()), align=1), code), result)
+
+        def part() -> None:
+            arguments = pointer, INT32(1), _leading(b, count), kind(None)
+            values = call(b, f"llvm.masked.load.v{LANES}{name}.p0", kind, *arguments)
+            b.store(_widen(b, values, code), result)
+
+        _by_count(b, count, whole, part)
 
     _by_dtype(b, array, index, _STORED, emit)
     return b.load(result)
@@ -308,13 +327,19 @@ def read_one(b: Builder, array: Value, index: Value) -> Value:
 @instruction(types.void)
 def write(b: Builder, array: Value, index: Value, count: Value, value: Value) -> None:
     """Store up to `count` lanes in a float32 or float64 array."""
-    wanted = _leading(b, count)
 
     def emit(code: int, pointer: Value) -> None:
         name, element = _STORED[code]
         rounded = b.fptrunc(value, ir.VectorType(element, LANES))
-        name = f"llvm.masked.store.v{LANES}{name}.p0"
-        call(b, name, ir.VoidType(), rounded, pointer, INT32(1), wanted)
+
+        def whole() -> None:
+            b.store(rounded, b.bitcast(pointer, rounded.type.as_pointer()), align=1)
+
+        def part() -> None:
+            arguments = rounded, pointer, INT32(1), _leading(b, count)
+            call(b, f"llvm.masked.store.v{LANES}{name}.p0", ir.VoidType(), *arguments)
+
+        _by_count(b, count, whole, part)
 
     _by_dtype(b, array, index, (F32, F64), emit)
 
