@@ -127,6 +127,7 @@ def calls(case):
     yield "projections", (rows, F, states.coef), {}
     wanted = Wanted(case.twist != "shared", case.twist != "shared", rows.w is not None)
     yield "row_cotangents", (rows, states), {"wanted": wanted}
+    yield "squares_cotangents", (rows, states.coef, states.u[..., 0, :]), {"wanted": wanted}
     for power in range(3 if rows.k == 1 else 0):
         yield "sandwich_meat", (rows, F, states.coef), {"power": power}
     if rows.n < 100 and rows.groups is None:
@@ -238,7 +239,13 @@ def _same_solutions(got, want, *_, where=True):
     assert not got.coef[where & ~is_usable].any()
     # Ill-conditioned problems agree only as far as a first pass can tell.
     tolerance = np.where(verdicts.needs_second_pass(want.verdict), 1e-4, 1e-7)
-    for name in set(want._fields) - {"verdict", "inverse_factor", "rank_mask", "cancellation", "heavy"}:
+    for name in set(want._fields) - {
+        "verdict",
+        "inverse_factor",
+        "rank_mask",
+        "cancellation",
+        "heavy",
+    }:
         _close(getattr(got, name), getattr(want, name), is_usable, tolerance)
     if "inverse_factor" in want._fields:  # the basis of the range and of the null space are free
         _close(got.rank_mask.sum(-1), want.rank_mask.sum(-1), is_usable)

@@ -111,7 +111,9 @@ def test_a_dependence_up_to_rounding_needs_no_qr(each_backend, without_qr):
     assert (np.isnan(fit.stderr) == [0, 1, 1, 1, 0, 0, 0]).all()
     for i, root in enumerate(np.sqrt(w)):
         centred = X[i] - np.average(X[i], 0, w[i])
-        assert_near(fit.coef[i, 1:], np.linalg.pinv(root[:, None] * centred, 1e-9) @ (root * y[i]), 1e-6)
+        assert_near(
+            fit.coef[i, 1:], np.linalg.pinv(root[:, None] * centred, 1e-9) @ (root * y[i]), 1e-6
+        )
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)

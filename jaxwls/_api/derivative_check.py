@@ -7,6 +7,7 @@ import jax
 
 from .. import _model
 from .._core.masking import divide
+from .._core.rows import Rows
 from .._inputs.types import Array, ArrayLike
 from .likelihood import evaluate
 
@@ -45,11 +46,12 @@ def check_derivatives(
     return DerivativeCheck(of_score, of_hessian, (of_score < TOLERANCE) & (of_hessian < TOLERANCE))
 
 
-def _errors(
-    coef: jax.Array, X: jax.Array, y: jax.Array, w: jax.Array, dispersion: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    args = coef, X, y, w, dispersion
-    without_cancellation = -abs(coef), abs(X), abs(y), w, dispersion
+def _errors(coef: jax.Array, rows: Rows, dispersion: jax.Array) -> tuple[jax.Array, jax.Array]:
+    args, sizes = (
+        (coef, rows, dispersion),
+        rows.replace(X=abs(rows.design()), y=abs(rows.targets())),
+    )
+    without_cancellation = -abs(coef), sizes, dispersion
 
     def error(automatic: Callable, formula: Callable) -> jax.Array:
         gap = abs(automatic(*args) - formula(*args))

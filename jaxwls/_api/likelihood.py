@@ -1,10 +1,10 @@
 """`log_likelihood`, `score` and `hessian`: the model, for any batch and any kind of array."""
 
-import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from .. import _model
 from .._core.batches import each_problem
@@ -17,8 +17,10 @@ from .._inputs.kinds import accept, owned
 from .._inputs.options import Form
 from .._inputs.problems import result_dtype, to_problem
 from .._inputs.types import Array, ArrayLike
+from .._jax.autodiff import tangent_only
 from .._jax.float64 import in_float64, to_float64
 from .._jax.records import PyTree
+from .._solver import row_sums
 
 
 def log_likelihood(
@@ -123,14 +125,36 @@ def _evaluate(coef: jax.Array, given: Data, dispersion: jax.Array, *, formula: C
     rows = problem.rows
     dtype = result_dtype(coef, rows.X, rows.y, rows.w)
 
-    def one(rows: Rows, coef: jax.Array, dispersion: jax.Array) -> tuple:
-        X, y, w = rows.cleaned()
+    def for_each(rows: Rows, coef: jax.Array, dispersion: jax.Array) -> tuple:
         is_variance = (dispersion > 0) & jnp.isfinite(dispersion)
-        is_valid = ((w == rows.weights()) & (w >= 0)).all() & is_variance & jnp.isfinite(coef).all()
-        dispersion = jnp.where(is_variance, to_float64(dispersion), 1)
-        values = formula(finite(to_float64(coef)), X, y[:, 0], w, dispersion)
-        return jax.tree.map(lambda a: masked(is_valid, a, jnp.nan).astype(dtype), values), is_valid
+        is_valid = is_variance & jnp.isfinite(coef).all(-1)
+        coef, dispersion = (
+            finite(to_float64(coef)),
+            jnp.where(is_variance, to_float64(dispersion), 1),
+        )
+        is_valid &= in_float64(_are_valid, *lax.stop_gradient((rows, coef)), broadcasts=True)
 
-    for_each = functools.partial(each_problem, one, rows.row_axis)
+        def one(rows: Rows, coef: jax.Array, dispersion: jax.Array, is_valid: jax.Array) -> PyTree:
+            values = formula(_gated(is_valid, coef), rows, _gated(is_valid, dispersion))
+            return jax.tree.map(lambda a: masked(is_valid, a, jnp.nan).astype(dtype), values)
+
+        return each_problem(one, rows.row_axis, rows, coef, dispersion, is_valid), is_valid
+
     values, is_valid = in_float64(for_each, rows, coef, dispersion)
     return values, ~is_valid.all()
+
+
+def _are_valid(rows: Rows, coef: jax.Array) -> jax.Array:
+    """A bad value shows in the sum of squares, which is needed anyway. But so does an overflow."""
+    is_finite = jnp.isfinite(row_sums.squares(rows, coef[..., None]))[..., 0]
+
+    def by_rows() -> jax.Array:
+        w = rows.cleaned()[2]
+        return is_finite | ((w == rows.weights()) & (w >= 0)).all(-1)
+
+    return lax.cond(is_finite.all(), lambda: is_finite, by_rows)
+
+
+def _gated(is_valid: jax.Array, values: jax.Array) -> jax.Array:
+    """The same values, through which a failed problem's NaN cannot reach a gradient."""
+    return lax.stop_gradient(values) + tangent_only(masked(is_valid, values))

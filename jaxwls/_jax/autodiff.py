@@ -59,6 +59,20 @@ def accelerated(
     return call(*args)
 
 
+def with_tangent_of(
+    reference: Callable[..., Result], quick: Callable[..., Result], *args: PyTree
+) -> Result:
+    """`quick(*args)`, with the derivatives of a `reference` that has the same value."""
+    portable, call = backends.portable_only.value, jax.custom_jvp(mapped_like_arguments(quick))
+
+    def rule(args: tuple, tangents: tuple) -> tuple[Result, Result]:
+        with backends.portable_only(portable):
+            return call(*args), sparse_jvp(reference, args, perturbed(tangents))[1]
+
+    call.defjvp(rule, symbolic_zeros=True)
+    return call(*args)
+
+
 @jax.custom_jvp
 def tangent_only(values: Array) -> Array:
     """Zero, with the tangent of `values`: the counterpart of `stop_gradient`."""

@@ -16,7 +16,7 @@ from jax import Array
 
 from .._core.rows import Rows
 from .._jax import backends
-from .._jax.autodiff import accelerated
+from .._jax.autodiff import with_tangent_of
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -38,8 +38,7 @@ class Pass(Generic[Arguments, Result]):
     ) -> None:
         """Without a kernel, `in_tiles(reference, *args)` runs the reference in bounded memory.
 
-        If the pass is `differentiable`, the whole reference stands in for either of those wherever
-        a derivative is taken.
+        If the pass is `differentiable`, its derivatives are those of the whole reference.
         """
         self.reference, self.in_tiles, self.differentiable = reference, in_tiles, differentiable
         self.kernels: dict[str, Kernel] = {}
@@ -78,7 +77,7 @@ class Pass(Generic[Arguments, Result]):
             quick = functools.partial(self.in_tiles, reference)
         else:
             return reference(*args)
-        return accelerated(quick, reference, *args) if self.differentiable else quick(*args)
+        return with_tangent_of(reference, quick, *args) if self.differentiable else quick(*args)
 
 
 def readable(array: Array) -> Array:

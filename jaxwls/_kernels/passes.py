@@ -35,6 +35,9 @@ projections = Pass(
     sums.projections, in_tiles=_even_under_vmap(tiling.assemble_rows), differentiable=True
 )
 row_cotangents = Pass(score.row_cotangents, in_tiles=tiling.assemble_rows, differentiable=True)
+squares_cotangents = Pass(
+    score.squares_cotangents, in_tiles=tiling.assemble_rows, differentiable=True
+)
 pivoted_qr = Pass(householder.pivoted_qr)
 sort_ids = Pass(sorting.sort_ids)
 queue = Pass(sorting.queue)

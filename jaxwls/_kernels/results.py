@@ -84,6 +84,10 @@ class Wanted(NamedTuple):
     y: bool
     w: bool
 
+    @classmethod
+    def where(cls, tangents: RowTangents) -> "Wanted":
+        return cls(*(tangent is not None for tangent in tangents))
+
     def of(self, rows: Rows) -> RowTangents:
         """Those arrays of `rows`, which have the shapes and dtypes of their cotangents."""
         data = dense(rows.X), dense(rows.y), None if rows.w is None else dense(rows.w)

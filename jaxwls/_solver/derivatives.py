@@ -33,8 +33,7 @@ from jax import Array, lax
 
 from .._core import verdicts
 from .._core.batches import concatenate
-from .._core.groups import summed, ungrouped
-from .._core.layouts import Layout, dense
+from .._core.groups import summed
 from .._core.linalg import matmul
 from .._core.masking import divide, finite, masked, masked_columns
 from .._core.problem import Problem
@@ -44,13 +43,8 @@ from .._jax import backends
 from .._jax.autodiff import Result, accelerated, is_perturbed, perturbed, sparse_jvp
 from .._jax.batching import mapped_like, mapped_like_arguments
 from .._jax.float64 import linear_map
-from .._kernels import passes
-from .._kernels.portable import score, sums
 from .._kernels.results import RowTangents, ScoreCotangents, Wanted
-from . import dual, heavy_cotangents, heavy_rows
-
-# Beyond this, a product with a P × P matrix of zeros costs more than a float64 copy of X.
-MOST_COLUMNS_FOR_PROJECTING = 160
+from . import dual, heavy_cotangents, heavy_rows, row_sums
 
 # A `change` is a `Problem` that holds tangents, with None for each that is zero.
 
@@ -81,10 +75,12 @@ def light_rows(problem: Problem, solved: Solved) -> Rows:
 
 
 def _of_light_rows(problem: Problem, solved: Solved, change: Problem) -> RowTangents:
-    dX, dy, dw = change.rows.X, change.rows.y, change.rows.w
-    if (heavy := _heavy(solved)) is not None and dw is not None:
-        dw = jnp.where(heavy_rows.are_light(problem.rows, heavy.places), dense(dw), 0)
-    return RowTangents(dX, dy, dw)  # type: ignore[arg-type]
+    tangents = row_sums.row_tangents(change.rows)
+    if (heavy := _heavy(solved)) is None or tangents.w is None:
+        return tangents
+    return tangents._replace(
+        w=jnp.where(heavy_rows.are_light(problem.rows, heavy.places), tangents.w, 0)
+    )
 
 
 def _moment_tangent(problem: Problem) -> Array | None:
@@ -122,24 +118,6 @@ def _beyond_light_rows(problem: Problem, solved: Solved, v: Array) -> Array:
 def _gram_times(rows: Rows, v: Array) -> Array:
     X, _, w = rows.cleaned()
     return matmul(X.mT, w[..., None] * matmul(X, v))
-
-
-def _score_tangents(
-    rows: Rows, tangents: RowTangents, coef: Array, t: Array
-) -> tuple[Array, Array]:
-    """The rows' part of ds, and of dA·t as far as H can see it: as XH = 0, that is dX'·WXt."""
-    if not is_perturbed(tangents):
-        return jnp.zeros_like(coef), jnp.zeros_like(coef)
-    wanted = Wanted(*(tangent is not None for tangent in tangents))
-
-    def forward(fixed: tuple[Rows, Array, Array], tangents: RowTangents) -> tuple[Array, Array]:
-        return score.score_tangents(*fixed, tangents)
-
-    def backward(fixed: tuple[Rows, Array, Array], cotangents: tuple[Array, Array]) -> RowTangents:
-        (rows, coef, t), (u, h) = fixed, cotangents
-        return passes.row_cotangents(rows, ScoreCotangents(coef, u, t, h), wanted=wanted)
-
-    return linear_map(forward, backward, (rows, coef, t), tangents)
 
 
 def apply_inverse(problem: Problem, solution: Complete, v: Array) -> Array:
@@ -220,8 +198,8 @@ def _coefficients(problem: Problem, solution: Complete) -> Array:
 @functools.partial(_coefficients.defjvp, symbolic_zeros=True)
 def _coefficients_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     change = perturbed(tangents)[0]
-    of_rows = RowTangents(change.rows.X, change.rows.y, change.rows.w)
-    wanted = Wanted(*(tangent is not None for tangent in of_rows))
+    of_rows = row_sums.row_tangents(change.rows)
+    wanted = Wanted.where(of_rows)
     nothing, rest = jax.tree.map(lambda _: None, change), change.with_rows(X=None, y=None, w=None)
 
     def in_general(at: tuple[Problem, Complete], change: Problem) -> Array:
@@ -273,7 +251,7 @@ def _unknowns_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         return right - times(unknowns), times(t)
 
     light = light_rows(problem, solution), _of_light_rows(problem, solution, change)
-    of_light = _score_tangents(*light, _top(problem, unknowns), _top(problem, t))
+    of_light = row_sums.score_tangents(*light, _top(problem, unknowns), _top(problem, t))
     ds, dA_t = (_stacked(solution, tangent) for tangent in of_light)
     if _changes_beyond_light_rows(solution, change):
         ds, dA_t = map(jnp.add, (ds, dA_t), _tangent(beyond_light_rows, problem, change))
@@ -281,15 +259,6 @@ def _unknowns_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     if is_perturbed((change.rows.X, _moment_tangent(change))):  # nothing else turns the null space
         tangent += _solved_for(problem, solution, dA_t, null=True)
     return unknowns, tangent
-
-
-def _fitted(rows: Rows, coef: Array) -> Array:
-    rows, no_factor = rows.replace(w=None), jnp.zeros((*(1,) * rows.row_axis, rows.P, rows.P))
-    if rows.P <= MOST_COLUMNS_FOR_PROJECTING and passes.projections.has_kernel(
-        rows, no_factor, coef
-    ):
-        return passes.projections(rows, no_factor, coef).fitted
-    return sums.fitted_values(rows, coef)
 
 
 @jax.custom_jvp
@@ -302,19 +271,10 @@ def residual_sum(problem: Problem, solution: Complete) -> Array:
 def _residual_sum_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (problem, solution), (change, _) = primals, perturbed(tangents)
     coef, multipliers = jnp.split(_unknowns(problem, solution), [problem.rows.P], -2)
-    fixed = ungrouped(light_rows(problem, solution))[0]
+    light = light_rows(problem, solution), _of_light_rows(problem, solution, change)
 
-    def squares(moved: Rows, coef: Array) -> Array:
-        """Linear in `moved`, with the tangents of Σ w·r²."""
-        residuals = fixed.targets() - _fitted(fixed, coef)
-        is_known = jnp.isfinite(residuals).all(-1) & jnp.isfinite(fixed.weights())
-        r, w = masked(is_known, residuals), masked(is_known, fixed.weights())[..., None]
-        X = masked(jnp.isfinite(dense(fixed.X)).all(-1), moved.design())
-        moved_r = masked(is_known, moved.targets() - matmul(X, coef))
-        return (masked(is_known, moved.weights())[..., None] * r**2 + 2 * w * r * moved_r).sum(-2)
-
-    def at_fixed_coef(moved: Problem) -> Array:
-        total = summed(squares, light_rows(moved, solution), coef)
+    def beyond_light_rows(moved: Problem) -> Array:
+        total = jnp.zeros_like(solution.rss)
         if (heavy := solution.heavy) is not None:
             X, y, w = heavy_rows.taken(moved.rows, heavy.places)
             r = _over_weights(multipliers, heavy_rows.taken(problem.rows, heavy.places)[2])
@@ -327,7 +287,8 @@ def _residual_sum_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
             total -= 2 * (ridge_times_coef * coefficients(moved, solution)).sum(-2)
         return total
 
-    return residual_sum(problem, solution), _tangent(at_fixed_coef, problem, change)
+    tangent = row_sums.squares_tangent(*light, coef) + _tangent(beyond_light_rows, problem, change)
+    return residual_sum(problem, solution), tangent
 
 
 def inverse_factor(problem: Problem, solution: Solution) -> Array:
@@ -347,17 +308,8 @@ def _stacked_factor(problem: Problem, solution: Solution) -> Array:
 def _stacked_factor_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (problem, solution), (change, _) = primals, perturbed(tangents)
     stacked, rows = _stacked_factor(problem, solution), light_rows(problem, solution)
-    B, (dX, _, dw) = _top(problem, stacked), _of_light_rows(problem, solution, change)
-
-    # A·B is the score of P targets that are zero, at the coefficients −B.
-    def without_bad_y(w: Array | Layout | None) -> Array | None:
-        is_fine = jnp.isfinite(dense(rows.y)).all(-1)
-        return None if w is None else jnp.where(is_fine, dense(w), 0)
-
-    zero_targets = jnp.zeros((*(1,) * rows.row_axis, rows.n, rows.P))
-    unfitted = rows.replace(y=zero_targets, w=without_bad_y(rows.w))
-    row_tangents = RowTangents(dX, None, without_bad_y(dw))
-    dA_B = _stacked(solution, _score_tangents(unfitted, row_tangents, -B, jnp.zeros_like(B))[0])
+    B, tangents = _top(problem, stacked), _of_light_rows(problem, solution, change)
+    dA_B = _stacked(solution, row_sums.gram_tangent(rows, tangents, B))
     if _changes_beyond_light_rows(solution, change):
         dA_B += _tangent(
             lambda moved: _beyond_light_rows(moved, solution, stacked), problem, change

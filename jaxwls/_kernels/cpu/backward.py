@@ -1,6 +1,8 @@
 """The backward pass over the rows. With r = y − Xβ:
 
 dX = wr·u' − wXu·β' + wXt·h',   dy = wXu,   dw = r·Xu.
+
+For the gradient of s·r'Wr as well, Xu gains 2sr in the first two and sr in the last.
 """
 
 import math
@@ -8,9 +10,11 @@ import operator
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..._core.rows import Rows
+from ..._jax.records import PyTree
 from .. import passes
 from ..results import RowTangents, ScoreCotangents, Wanted
 from .buffers import entry
@@ -26,7 +30,6 @@ from .simd import (
     Array,
     Pointer,
     allocate,
-    as_array,
     as_doubles,
     as_vectors,
     inlined,
@@ -36,6 +39,7 @@ from .simd import (
     load,
     padded,
     read,
+    read_one,
     release,
     skip,
     splat,
@@ -53,6 +57,7 @@ class Call(NamedTuple):
     u: Input
     t: Input
     h: Input
+    s: Input
     run: int  # how many problems in a row share an X, and so a dX
     sums_dw: bool  # whether they share a w too
     dX: Output
@@ -67,6 +72,7 @@ class Space(NamedTuple):
     w: Pointer
     dw: Pointer
     dy: Pointer
+    s: Pointer
     row_length: int
     terms: int
 
@@ -93,21 +99,22 @@ def _weigh_rows(L: TileShape, S: Scratch, B: Space, count: int) -> None:
     for i in range(count):
         row, y, w = B.dots + i * B.row_length, S.tile + (i * L.stride + L.P), B.w[i]
         if k == 1:
-            r, Xu = y[0] - row[0], row[1]
-            dw, row[0], row[1], row[2], B.dy[i] = r * Xu, w * r, w * Xu, w * row[2], w * Xu
+            r = y[0] - row[0]
+            dw, Xu = r * (row[1] + B.s[0] * r), row[1] + 2 * B.s[0] * r
+            row[0], row[1], row[2], B.dy[i] = w * r, w * Xu, w * row[2], w * Xu
         else:
             terms, j = splat(0.0), 0
             while j < k:
-                rs, Xus = (
-                    where(leading(k - j), load(y + j) - load(row + j), 0.0),
-                    load(row + (k + j)),
-                )
-                Xts = load(row + (2 * k + j))
-                terms += where(leading(k - j), rs * Xus, 0.0)
-                write(as_array(row), j, k - j, rs * w)
-                write(as_array(row), k + j, k - j, Xus * w)
-                write(as_array(row), 2 * k + j, k - j, Xts * w)
-                store(B.dy + (i * k + j), Xus * w)
+                at, is_target = row + j, leading(k - j)
+                r, Xu, Xt = load(y + j) - load(at), load(at + k), load(at + 2 * k)
+                sr = load(B.s + j) * r
+                terms += where(is_target, r * (Xu + sr), 0.0)
+                wXu = (Xu + 2.0 * sr) * w
+                # Blends, since what lies beyond the last target must stay.
+                store(at, where(is_target, r * w, load(at)))
+                store(at + k, where(is_target, wXu, load(at + k)))
+                store(at + 2 * k, where(is_target, Xt * w, load(at + 2 * k)))
+                store(B.dy + (i * k + j), wXu)
                 j += LANES
             dw = total(terms)
         if (dw + w) * 0 != 0:  # padding, or a row of a failed problem
@@ -119,10 +126,11 @@ def _weigh_rows(L: TileShape, S: Scratch, B: Space, count: int) -> None:
 
 @inlined
 def _rounded(out: Array, source: Pointer, stride: int, rows: int, columns: int) -> None:
+    """A row's last register runs over into the next row, which is written after it."""
     for i in range(rows):
         j = 0
         while j < columns:
-            write(out, i * columns + j, columns - j, load(source + (i * stride + j)))
+            write(out, i * columns + j, (rows - i) * columns - j, load(source + (i * stride + j)))
             j += LANES
 
 
@@ -144,14 +152,15 @@ def backward_by_tiles(frame: int, begin: int, end: int) -> int:
     L, batch, n = data.L, data.batch, data.n
     P, p, k, H = L.P, L.p, L.k, L.height
     row_length, terms, summed = padded(3 * k), padded(p), padded(n) if run > 1 else 0
-    sizes = (P + H) * row_length + 3 * k * terms + H * (k + 2) + LANES
+    sizes = (P + H) * row_length + 3 * k * terms + H * (k + 2) + padded(k) + LANES
     memory = allocate(scratch_size(L) + sizes + summed * (terms + 1))
     if is_null(memory):
         return NO_MEMORY
     S = carve(memory, L)
     left = S.end + (P + H) * row_length
     w = left + 3 * k * terms
-    B = Space(S.end, S.end + P * row_length, left, w, w + H, w + 2 * H, row_length, terms)
+    s = w + (H * (k + 2) + LANES)
+    B = Space(S.end, S.end + P * row_length, left, w, w + H, w + 2 * H, s, row_length, terms)
     dX_sum, dw_sum = S.end + sizes, S.end + (sizes + summed * terms)
     for unit in range(begin, end):
         owner, part = (unit // parts, unit % parts) if parts > 1 else (unit, 0)
@@ -167,6 +176,8 @@ def backward_by_tiles(frame: int, begin: int, end: int) -> int:
             coef, u = entry(call.coef, batch, problem)[0], entry(call.u, batch, problem)[0]
             t, h = entry(call.t, batch, problem)[0], entry(call.h, batch, problem)[0]
             depth = _lay_out(L, B, as_doubles(coef), as_doubles(u), as_doubles(t), as_doubles(h))
+            for j in range(k):
+                s[j] = read_one(entry(call.s, batch, problem), j) if call.s.size else 0.0
             for at in range(rows.begin, rows.end, H):
                 count, place = min(H, rows.end - at), problem * n + at
                 fill(rows, at, count, L, S)
@@ -209,10 +220,11 @@ def backward_in_lanes(frame: int, begin: int, end: int) -> int:
     call = unpack(frame, Call)
     data = open_rows(call.rows, call.dy)
     n, p, ones, P = data.n, data.L.p, data.L.ones, data.L.P
-    memory = allocate(LANES * (3 + 4 * padded(P) + HEIGHT * (p + 2)))
+    memory = allocate(LANES * (3 + LANES + 4 * padded(P) + HEIGHT * (p + 2)))
     if is_null(memory):
         return NO_MEMORY
-    coef = as_vectors(memory) + 3
+    s = as_vectors(memory) + 3
+    coef, s[0] = s + LANES, splat(0.0)
     u, t, h, w = coef + padded(P), coef + 2 * padded(P), coef + 3 * padded(P), coef + 4 * padded(P)
     y, X, constant = w + HEIGHT, w + 2 * HEIGHT, 1.0 if ones else 0.0
     for first in range(begin, end, LANES):
@@ -220,6 +232,9 @@ def backward_in_lanes(frame: int, begin: int, end: int) -> int:
         for state, registers in ((call.coef, coef), (call.u, u), (call.t, t), (call.h, h)):
             locate_lanes(memory, state, data.batch, first, count)
             to_lanes(as_doubles(registers), memory, F64, 0, P)
+        if call.s.size:
+            locate_lanes(memory, call.s, data.batch, first, count)
+            to_lanes(as_doubles(s), memory, F64, 0, 1)
         locate(memory, data, first, count)
         for at in range(0, n, HEIGHT):
             rows, place = min(HEIGHT, n - at), first * n + at
@@ -231,9 +246,10 @@ def backward_in_lanes(frame: int, begin: int, end: int) -> int:
                 r, Xu, Xt = y[i] - coef[0] * constant, u[0] * constant, t[0] * constant
                 for j in range(ones, P):
                     r, Xu, Xt = r - x[j] * coef[j], Xu + x[j] * u[j], Xt + x[j] * t[j]
-                fine = (r * Xu + weight) * 0.0 == 0.0  # not padding, nor a row of a failed problem
+                dw, Xu = r * (Xu + s[0] * r), Xu + 2.0 * s[0] * r
+                fine = (dw + weight) * 0.0 == 0.0  # not padding, nor a row of a failed problem
                 wr, wXt = where(fine, weight * r, 0.0), where(fine, weight * Xt, 0.0)
-                y[i], w[i] = where(fine, weight * Xu, 0.0), where(fine, r * Xu, 0.0)
+                y[i], w[i] = where(fine, weight * Xu, 0.0), where(fine, dw, 0.0)
                 for j in range(ones, P):
                     x[j] = wr * u[j] - y[i] * coef[j] + wXt * h[j]
             if call.dX.size:
@@ -256,14 +272,29 @@ def _owners(rows: Rows, batch: tuple[int, ...]) -> tuple[int, ...]:
     return batch[:own] + (1,) * (len(batch) - own)
 
 
-def _applies(rows: Rows, states: ScoreCotangents, *, wanted: Wanted) -> bool:
+def _applies(rows: Rows, *states: PyTree, wanted: Wanted) -> bool:
     """Not if that would take a dX for every problem that shares an X."""
-    return not wanted.X or _owners(rows, rows.batch_with(*states)) == rows.X.shape[:-2]
+    return (
+        not wanted.X
+        or _owners(rows, rows.batch_with(*jax.tree.leaves(states))) == rows.X.shape[:-2]
+    )
 
 
 @passes.row_cotangents.kernel("cpu", understands=("w", "ones"), applies=_applies)
 def row_cotangents(rows: Rows, states: ScoreCotangents, *, wanted: Wanted) -> RowTangents:
-    n, p, k, batch = rows.n, rows.X.shape[-1], rows.k, rows.batch_with(*states)
+    return _backward(rows, states, None, wanted)
+
+
+@passes.squares_cotangents.kernel("cpu", understands=("w", "ones"), applies=_applies)
+def squares_cotangents(rows: Rows, coef: jax.Array, s: jax.Array, *, wanted: Wanted) -> RowTangents:
+    zeros = jnp.zeros((*(1,) * rows.row_axis, rows.P, rows.k))
+    return _backward(rows, ScoreCotangents(coef, zeros, zeros, zeros), s, wanted)
+
+
+def _backward(
+    rows: Rows, states: ScoreCotangents, s: jax.Array | None, wanted: Wanted
+) -> RowTangents:
+    n, p, k, batch = rows.n, rows.X.shape[-1], rows.k, rows.batch_with(*states, s)
     owners = _owners(rows, batch) if wanted.X else batch
     run, cycles = math.prod(batch) // math.prod(owners), n * (16 + p + k * (4 + p // 2))
     parts = split_count(math.prod(owners), run * cycles)
@@ -285,6 +316,7 @@ def row_cotangents(rows: Rows, states: ScoreCotangents, *, wanted: Wanted) -> Ro
     call = Call(
         row_arguments(rows),
         **states._asdict(),
+        s=s,
         run=run,
         sums_dw=sums_dw,
         dX=result(X, True),

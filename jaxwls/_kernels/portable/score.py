@@ -37,3 +37,22 @@ def row_cotangents(rows: Rows, states: ScoreCotangents, *, wanted: Wanted) -> Ro
     """
     forward = functools.partial(score_tangents, rows, states.coef, states.t)
     return jax.linear_transpose(forward, wanted.of(rows))((states.u, states.h))[0]
+
+
+def squares_tangent(rows: Rows, coef: Array, tangents: RowTangents) -> Array:
+    """The tangent of Σ w (y − x'β)²."""
+
+    def terms(moved: Rows, coef: Array) -> Array:
+        X, y, w = moved.cleaned()
+        return (w[..., None] * (y - matmul(X, coef)) ** 2).sum(-2)
+
+    def of_data(X: Array, y: Array, w: Array | None) -> Array:
+        return summed(terms, rows.replace(X=X, y=y, w=w), coef)
+
+    return sparse_jvp(of_data, (rows.X, rows.y, rows.w), tuple(tangents))[1]
+
+
+def squares_cotangents(rows: Rows, coef: Array, s: Array, *, wanted: Wanted) -> RowTangents:
+    """The transpose of that: dX = −2swr·β', dy = 2swr and dw = sr², summed in the same way."""
+    forward = functools.partial(squares_tangent, rows, coef)
+    return jax.linear_transpose(forward, wanted.of(rows))(s)[0]

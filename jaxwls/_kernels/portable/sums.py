@@ -89,8 +89,9 @@ def sandwich_meat(rows: Rows, F: Array, coef: Array, *, power: int) -> Array:
 
 def totals(rows: Rows, *, with_levels: bool) -> Totals:
     def of_weights(rows: Rows) -> tuple[Array, Array, Array]:
-        w = rows.cleaned()[2]
-        return to_float64((w > 0).sum(-1)), w.sum(-1), jnp.log(jnp.where(w > 0, w, 1)).sum(-1)
+        # Only a row with w = 0 can be valid and not finite, so the logarithms need no look at X.
+        w, logs = rows.cleaned()[2], jnp.log(jnp.where(rows.weights() > 0, rows.weights(), 1))
+        return to_float64((w > 0).sum(-1)), w.sum(-1), logs.sum(-1)
 
     def about(rows: Rows, centre: Array) -> tuple[Array, Array]:
         _, y, w = rows.cleaned()
