@@ -12,6 +12,20 @@ def dot(left: Pointer, left_step: int, right: Pointer, right_step: int, count: i
     return value
 
 
+@inlined
+def four_dots(
+    left: Pointer, apart: int, left_step: int, right: Pointer, right_step: int, count: int
+) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+    """Of four vectors `apart` with one. A single sum would wait for each of its additions."""
+    a = b = c = d = splat(0.0)
+    while count > 0:
+        common = right[0]
+        a, b = a + left[0] * common, b + left[apart] * common
+        c, d = c + left[2 * apart] * common, d + left[3 * apart] * common
+        left, right, count = left + left_step, right + right_step, count - 1
+    return a, b, c, d
+
+
 @jitable
 def inflations(F: Pointer, diagonal: Pointer, P: int) -> tuple[Lanes, Lanes]:
     """The inflation of `tolerances.py`, and trace(FF'), for upper triangular F."""

@@ -7,7 +7,7 @@ import numpy as np
 from ..tolerances import Tolerances
 from . import in_lanes
 from .accumulate import PLAIN, PRECONDITIONED, RESIDUALS, Spacing, accumulate, set_transform
-from .bundles import dot, larger_ratio, scale_and_norm
+from .bundles import dot, four_dots, larger_ratio, scale_and_norm
 from .row_buffers import RowBuffers, row_range
 from .simd import (
     LANES,
@@ -82,23 +82,37 @@ def _apply(out: Pointer, F: Pointer, transpose: bool, v: Pointer, P: int, k: int
     """out = Fv or F'v for upper triangular F, in an order that lets `out` be `v`."""
     for turn in range(P):
         i = P - 1 - turn if transpose else turn
-        for j in range(k):
-            if transpose:
-                out[i * k + j] = dot(F + i, P, v + j, k, i + 1)
-            else:
-                out[i * k + j] = dot(F + (i * P + i), 1, v + (i * k + j), k, P - i)
+        row, step, first, count = (
+            (F + i, P, 0, i + 1) if transpose else (F + i * (P + 1), 1, i, P - i)
+        )
+        to, source = out + i * k, v + first * k
+        for j in range(0, k - 3, 4):
+            to[j], to[j + 1], to[j + 2], to[j + 3] = four_dots(source + j, 1, k, row, step, count)
+        for j in range(k & -4, k):
+            to[j] = dot(source + j, k, row, step, count)
 
 
 @jitable
 def eliminate(L: Pointer, F: Pointer, j: int, inverse: Lanes, P: int) -> None:
     """Finish column j of the Cholesky factor L, which holds that of the matrix, and of F = L⁻ᵀ."""
-    row = L + j * P
-    F[j * P + j] = inverse
-    for i in range(j + 1, P):
+    row, rest = L + j * P, P - (P - j - 1) % 4
+    for i in range(j + 1, rest, 4):
+        to = L + (i * P + j)
+        a, b, c, d = four_dots(L + i * P, P, 1, row, 1, j)
+        to[0], to[P] = (to[0] - a) * inverse, (to[P] - b) * inverse
+        to[2 * P], to[3 * P] = (to[2 * P] - c) * inverse, (to[3 * P] - d) * inverse
+    for i in range(rest, P):
         L[i * P + j] = (L[i * P + j] - dot(L + i * P, 1, row, 1, j)) * inverse
+
+    F[j * P + j], scale = inverse, 0.0 - inverse
+    for i in range(0, j - 3, 4):
+        to = F + (i * P + j)
+        a, b, c, d = four_dots(F + (i * P + i), P, 1, row + i, 1, j - i)
+        to[0], to[P], to[2 * P], to[3 * P] = a * scale, b * scale, c * scale, d * scale
+    for i in range(j & -4, j):
+        F[i * P + j] = dot(F + (i * P + i), 1, row + i, 1, j - i) * scale
+    for i in range(j + 1, P):
         F[i * P + j] = splat(0.0)
-    for i in range(j):
-        F[i * P + j] = (0.0 - dot(row + i, 1, F + (i * P + i), 1, j - i)) * inverse
 
 
 @jitable
