@@ -101,3 +101,13 @@ def test_weights_that_underflow_under_decay(dtype, backend):
         end = 31 + np.flatnonzero(ok)[-1]
         decayed = w[:end] * (2.0**500 * decay ** np.arange(end - 1, -1, -1.0))
         assert_near(coef[end - 1], exact_coef(X[:end], y[:end], decayed, intercept=True), 1e-6)
+
+
+def test_repeated_heavy_rows_whose_zeros_fill_in():
+    X, y = np.array([[0, 0], [0, 0], [1, 1], [1, 0], [0, 1.0]]), np.array([1, 2, 3, 2, 2.5])
+    weights = np.array([[2 * span, span, 3 * span, 1, 1] for span in SPANS])
+    coef, status = jaxwls.solve(X, y, weights, intercept=True, return_status=True)
+    for span, w, got, is_ok in zip(SPANS, weights, coef, status == Status.OK, strict=True):
+        want = exact_coef(X, y, w, intercept=True)
+        assert is_ok or span > 1e16
+        assert_near(*((got, want) if is_ok else (X[:3] @ got[1:], X[:3] @ want[1:])), 1e-9)

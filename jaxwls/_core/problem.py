@@ -35,7 +35,7 @@ class Origin(Record):
     equilibrated: Array = per_problem(2)
     root_weights: Array = per_problem(1)  # for each row of R, of the rows that make it up
     # A row is spare if no pivot has used it up, so its rounding stays in all later directions.
-    spare_sizes: Array = per_problem(1)  # the largest entry of such a row in each column of √W·X
+    spare_sizes: Array = per_problem(1)  # the largest term of such a row in each column of √W·X
     spare_root_weight: Array = per_problem(0)  # the largest
     intercept: bool = static()  # whether the first column is one
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._core.batches import concatenate
-from .._core.linalg import short_sum
+from .._core.linalg import matmul, short_sum
 from .._core.masking import divide, masked
 from .._core.problem import Origin
 from .._core.rows import Rows
@@ -98,15 +98,20 @@ def weighted_qr(A: Array, origin: Origin, is_intercept: Array) -> PivotedQR:
     return qr._replace(top=qr.top / boosts, inverse=qr.inverse * boost[..., None])
 
 
-def after_qr(origin: Origin, X: Array, qr: PivotedQR, F: Array) -> Origin:
-    """The origin of the rows of `qr.top`, from that of the rows X. F is its inverse factor."""
-    own = jnp.take_along_axis(X, qr.rows[..., None], -2, "clip")
-    cancellation = short_sum(abs(own * F.mT))
+def after_qr(origin: Origin, X: Array, qr: PivotedQR, F: Array, R: Array | None = None) -> Origin:
+    """The origin of the rows of `qr.top`, from that of the rows X. F is its inverse factor.
+
+    Given X = QR, the size of a row is |Q|·|R|, as the reflections fill in its zeros too.
+    """
+    # An entry of Q above 1 is rounding.
+    sizes = abs(X) if R is None else matmul(jnp.fmin(abs(matmul(X, F)), 1), abs(R))
+    own = jnp.take_along_axis(sizes, qr.rows[..., None], -2, "clip")
+    cancellation = short_sum(own * abs(F.mT))
     used_up = jnp.where((cancellation > 0) & (cancellation < MOST_CANCELLATION), qr.rows, -1)
     is_spare = (jnp.arange(X.shape[-2])[:, None] != used_up[..., None, :]).all(-1) & X.any(-1)
     return origin.replace(
         root_weights=jnp.sqrt(qr.mean_weights),
-        spare_sizes=jnp.maximum(origin.spare_sizes, masked(is_spare, abs(X)).max(-2, initial=0)),
+        spare_sizes=jnp.maximum(origin.spare_sizes, masked(is_spare, sizes).max(-2, initial=0)),
         spare_root_weight=jnp.maximum(
             origin.spare_root_weight, masked(is_spare, origin.root_weights).max(-1, initial=0)
         ),
@@ -134,7 +139,7 @@ def merge(*parts: RFactor) -> RFactor:
     qr = weighted_qr(rows, origin, (jnp.arange(P) == 0) & origin.intercept)
     return RFactor(
         R=qr.top,
-        origin=after_qr(origin, rows[..., :P], qr, qr.inverse),
+        origin=after_qr(origin, rows[..., :P], qr, qr.inverse, qr.top[..., :P]),
         rss=sum((part.rss for part in parts), qr.leftover),
         nobs=sum((part.nobs for part in parts[1:]), parts[0].nobs),
         is_invalid=jnp.stack([part.is_invalid for part in parts]).any(0),
