@@ -145,3 +145,12 @@ def test_gradients_in_w_with_timestamps(way):
     X, y, w = rational(np.column_stack([np.ones(60), times])), rational(y), rational(w)
     coef, u = (solve_exactly((X.T * w) @ X, b)[0] for b in (X.T @ (w * y), rational([0, 1])))
     assert_near(got, ((y - X @ coef) * (X @ u)).astype(float), 1e-6)
+
+
+def test_all_rows_are_heavy_beside_a_tiny_ridge():
+    (X, y, _), (dX, dy, _) = sample(0, 4, 7), sample(1, 4, 7)
+    _, tangent, backward = in_both_modes(
+        lambda *data: jaxwls.solve(*data, ridge=2.0**-45), (X, y), (dX, dy)
+    )
+    want = exact_slope(along((X, y), (dX, dy)), ridge=2.0**-45)
+    assert_near((tangent, backward), (want, want.sum()), 1e-10)

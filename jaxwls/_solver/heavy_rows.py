@@ -38,11 +38,18 @@ SMALL_MATRICES, ROW_VALUES = 12, 8
 LEAST_RATIO_IN_FLOAT32, LEAST_RATIO_IN_FLOAT64 = 1e5, 1e4
 # They lose no more than eps times `Solution.cancellation`, which float32 does not show below this.
 LEAST_CANCELLATION_IN_FLOAT32 = 1e8
+MOST_CANCELLATION = 1e14  # that a first pass can measure
 
 
 def are_possible(problem: Problem) -> bool:
-    has_weights = problem.rows.w is not None or problem.condensed is not None
-    return has_weights and 0 not in (problem.rows.n, problem.rows.P, *problem.batch)
+    rows = problem.rows
+    has_weights = rows.w is not None or problem.condensed is not None
+    outweighs_ridge = problem.ridge is not None and rows.n <= rows.P
+    return (has_weights or outweighs_ridge) and 0 not in (
+        problem.rows.n,
+        problem.rows.P,
+        *problem.batch,
+    )
 
 
 def least_ratio(problem: Problem) -> float:
@@ -102,17 +109,18 @@ def _largest(
 
 
 def present(problem: Problem, solution: Solution, ratio: float, axes: MeshAxes = ()) -> Array:
-    """For each problem, whether P rows at most are `ratio` times as heavy as some others."""
+    """For each problem, whether P rows at most are `ratio` times as heavy as some others.
+
+    A ridge counts among the others. It leaves residuals as small as itself, so the cancellation is
+    then the square of that ratio.
+    """
     least = max(ratio, LEAST_CANCELLATION_IN_FLOAT32) if problem.is_single else ratio
     is_suspect = solution.cancellation > least
 
     def by_weights() -> Array:
-        return is_suspect & _in_tiles(
-            have_gap,
-            problem,
-        )
+        return is_suspect & _in_tiles(have_gap, problem, solution.cancellation)
 
-    def have_gap(problem: Problem) -> Array:
+    def have_gap(problem: Problem, cancellation: Array) -> Array:
         rows = _numbered_weights(problem, axes)
         bar, spare = _largest(lambda w, _: w, 0, rows, axes) / ratio, _spare_weight(problem)
         apart, own_bar = ungrouped(rows, bar)
@@ -121,7 +129,10 @@ def present(problem: Problem, solution: Solution, ratio: float, axes: MeshAxes =
             rows, [(w > least).sum(-1, jnp.int32) for least in (own_bar[..., None], 0)]
         )
         heavy, live = lax.psum(counts, axes) if axes else counts
-        return (heavy <= problem.rows.P) & ((heavy < live) | ((spare > 0) & (spare < bar)))
+        has_light = (heavy < live) | ((spare > 0) & (spare < bar))
+        if problem.ridge is not None:
+            has_light |= problem.ridge.any(-1) & (cancellation > min(least**2, MOST_CANCELLATION))
+        return (heavy <= problem.rows.P) & has_light
 
     if not backends.branches_are_free():
         return by_weights()

@@ -33,7 +33,8 @@ class Balance(NamedTuple):
         def turn(_: Array, forces: Array) -> Array:
             return forces + matmul(self.weighted, goal - matmul(self.whitened.mT, forces))
 
-        return lax.fori_loop(0, self.turns, turn, forces)
+        # One more, as XLA may compute a residual twice for the guess, with two roundings.
+        return lax.fori_loop(0, self.turns + 1, turn, forces)
 
     def weighted_factor(self, true_weights: Array) -> Array:
         """`weighted`, but as it was where a row is far lighter than those that make a column.
