@@ -332,3 +332,21 @@ def test_summary_indexing_and_repr():
     assert len(list(fit)) == 2
     with pytest.raises(IndexError):
         fit[0, 0]
+
+
+def test_a_noisy_group_leaves_the_robust_errors_of_the_others():
+    group, noise = np.arange(120) % 4, sample(3, 120, 1)[0][:, 0]
+    dummies = np.eye(4, dtype=np.float32)[group][:, 1:]
+    ys = (group + noise * np.where(group == 3, [[1e5], [1e9]], 1)).astype(np.float32)
+    fit = jaxwls.fit(dummies, ys, intercept=True, cov="HC3")
+    want = sm.OLS(ys[0].astype(float), sm.add_constant(dummies.astype(float))).fit(cov_type="HC3")
+    np.testing.assert_allclose(fit.stderr[0], want.bse, 1e-4)
+    assert fit.f_statistic[0] == pytest.approx(want.fvalue, 1e-3)
+    quiet = fit.stderr[1, :3]  # these may drown in the rounding of the noisy one
+    assert (np.isnan(quiet) | np.isclose(quiet, want.bse[:3], 1e-3)).all()
+
+
+def test_a_stale_price_never_has_a_negative_r_squared():
+    x, noise, _ = sample(4, 1000, 2)
+    prices = np.where(np.arange(1000) < 50, 100 + noise, 101.37)
+    assert not (jaxwls.rolling(x, prices, decay=0.94, intercept=True).r_squared < 0).any()

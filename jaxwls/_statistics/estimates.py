@@ -23,7 +23,9 @@ from .totals import constant_column, totals_of
 
 
 class Robust(NamedTuple):
-    meat: Array  # (..., k, P, P): the covariance is rss·F·meat·F'. NaN if it is not defined.
+    # (..., k, P, P): the covariance is rss·F·meat·F'. NaN if it is not defined. One noisy group of
+    # rows can fill all of it, and leave the others' variances in its last digits.
+    meat: DoubleFloat
     df_test: Array
 
 
@@ -100,6 +102,9 @@ def estimate(
     of_mean = totals.weight[..., None] * totals.mean**2
     total_squares = totals.centred_squares + masked(~centred, of_mean)
     rounding = noise.rss_of_exact_fit(problem, totals, coef, parameters)
+    explained = total_squares - rss
+    if problem.ridge is None:  # then only rounding can make a fit worse than its constant
+        explained = jnp.maximum(explained, 0)
 
     inverse_factor = rank_mask = robust = None
     if cov is not None:
@@ -109,7 +114,7 @@ def estimate(
         if cov != "classical":
             sums, is_defined, df_test = sandwich.meat(problem, solution, cov, nobs, df_resid)
             meat = masked(is_defined, divide(sums, rss[..., None, None]), jnp.nan)
-            robust = Robust(meat.astype(problem.dtype), output.for_all_targets(df_test))
+            robust = Robust(split(meat, problem.dtype), output.for_all_targets(df_test))
     return Estimates(
         coef=split(output.unrounded(coef), problem.dtype),
         status=verdicts.to_status(solution.verdict),
@@ -120,7 +125,7 @@ def estimate(
         dispersion=output.per_target(divide(rss, df_resid[..., None], jnp.nan)),
         parameters=output.for_all_targets(parameters),
         root_rss=output.per_target(root(rss)),
-        root_explained=output.per_target(root(total_squares - rss) - root(rss - total_squares)),
+        root_explained=output.per_target(root(explained) - root(-explained)),
         varies=jnp.broadcast_to(varies, rss.shape),
         root_rounding=output.per_target(root(jnp.where(rss <= rounding, rounding, 0))),
         constant=constant,
@@ -178,7 +183,7 @@ class WorkingEstimates:
     def meat(self) -> Array | None:
         if self.stored.robust is None:
             return None
-        return finite(to_float64(self.stored.robust.meat)) * self.rss[..., None, None]
+        return finite(join(self.stored.robust.meat)) * self.rss[..., None, None]
 
     @property
     def inverse_factor(self) -> Array:

@@ -14,6 +14,9 @@ from .._solver.square import log_determinant
 from . import student, wald
 from .estimates import WorkingEstimates
 
+# The meat has 48 bits or more, so below this share of its terms a variance has under three digits.
+LEAST_VARIANCE_SHARE = 1e3 * 2.0**-48
+
 
 def _defined(mask: Array, values: Array) -> Array:
     return jnp.where(mask, values, jnp.nan)
@@ -23,16 +26,17 @@ def _has_covariance(fit: WorkingEstimates) -> Array:
     """(..., 1, k)"""
     if fit.stored.robust is None:
         return (fit.df_resid > 0)[..., None, :]
-    return jnp.isfinite(fit.stored.robust.meat).all((-2, -1))[..., None, :]
+    return jnp.isfinite(fit.stored.robust.meat.high).all((-2, -1))[..., None, :]
 
 
 def _variance(fit: WorkingEstimates, Z: Array) -> Array:
-    """The variance of x'β̂ for each row x'F of Z."""
+    """The variance of x'β̂ for each row x'F of Z. It is negative where it is not known."""
     meat = fit.meat
     if meat is None:
         return short_sum(Z**2)[..., None] * fit.dispersion[..., None, :]
     Z = Z[..., None, :, :]
-    return short_sum(matmul(Z, meat) * Z).mT
+    variance, terms = (short_sum(matmul(a, b) * a).mT for a, b in ((Z, meat), (abs(Z), abs(meat))))
+    return jnp.where(variance < LEAST_VARIANCE_SHARE * terms, -1, variance)
 
 
 def _identified(fit: WorkingEstimates) -> Array:

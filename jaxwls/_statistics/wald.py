@@ -12,15 +12,14 @@ from .._core.masking import divide, masked
 from .._solver.square import invert
 from .estimates import WorkingEstimates
 
-# The meat is stored in the result's dtype. Its rounding times the condition number is the error of
-# the statistic, and the sums behind a singular meat leave eigenvalues of a few roundings.
-LARGEST_ERROR = 1e-2
+# The meat has 48 bits or more. Its rounding times the condition number is the error of the
+# statistic, and the sums behind a singular meat leave eigenvalues of a few roundings.
+MOST_CONDITION = 1e-2 * 2.0**48
 
 
 def f_statistic(fit: WorkingEstimates) -> Array:
     """NaN if the covariance of the tested coefficients is singular, as with too few clusters."""
-    robust, rank_mask, meat = fit.stored.robust, fit.stored.rank_mask, fit.meat
-    assert robust is not None
+    rank_mask, meat = fit.stored.rank_mask, fit.meat
     assert rank_mask is not None
     assert meat is not None
     identity = jnp.eye(rank_mask.shape[-1])
@@ -40,7 +39,7 @@ def f_statistic(fit: WorkingEstimates) -> Array:
 
     condition = abs(precision).max((-2, -1), initial=0)
     is_inverse = abs(matmul(precision, scaled) - identity).max((-2, -1), initial=0) < 0.5
-    is_regular = is_inverse & (condition * jnp.finfo(robust.meat.dtype).eps < LARGEST_ERROR)
+    is_regular = is_inverse & (condition < MOST_CONDITION)
     value = jnp.where(is_regular & (wald >= 0), divide(wald, size * count, jnp.nan), jnp.nan)
     is_exact = (fit.rss == 0) & (count > 0)
     return jnp.where(is_exact, jnp.inf, value)
