@@ -187,3 +187,27 @@ def test_a_missing_label_is_bad_only_on_a_row_with_weight(kind):
 def test_advice_fits_what_was_passed(call, advice):
     with pytest.raises(ValueError, match=advice):
         call()
+
+
+def test_a_frame_of_targets_may_be_transposed_into_a_batch():
+    frame, Y = pd.DataFrame(X, index=ROW + 5), pd.DataFrame({"u": y, "v": -y}, index=ROW + 5)
+    coef = jaxwls.solve(frame, Y.T, ridge=np.array([[1.0], [2]]))
+    assert_near(coef, np.stack([exact_coef(X, y, ridge=1), exact_coef(X, -y, ridge=2)]), 1e-12)
+    with pytest.raises(ValueError, match="indexes of X and y differ"):
+        jaxwls.solve(frame, Y[::-1].T)
+
+
+def test_targets_and_coefficients_must_keep_their_order():
+    frame, Y = pd.DataFrame(X, columns=["a", "b"]), pd.DataFrame({"u": y, "v": -y})
+    stream = jaxwls.Stream.empty(2, num_targets=2).update(frame, Y)
+    with pytest.raises(ValueError, match=r"expected \['u', 'v'\]"):
+        stream.update(frame, Y[["v", "u"]])
+    with pytest.raises(ValueError, match=r"expected \['a', 'b'\]"):
+        jaxwls.log_likelihood(pd.Series({"b": 2.0, "a": 1.0}), frame, y)
+
+
+def test_labels_that_numpy_would_cut_short_stay_apart():
+    ids = [[2**63 + 1, 2**63 + 2, 5][i] for i in FIRM]
+    assert_near(*(jaxwls.fit(X, y, cov=jaxwls.Cluster(a)).stderr for a in (ids, FIRM)), 1e-12)
+    groups = pd.Categorical(NAMES, categories=["a", "b", "c", "absent"])
+    assert jaxwls.grouped(X, y, groups=groups).groups.tolist() == ["a", "b", "c"]

@@ -191,3 +191,19 @@ for _ in range(2):
     one_cpu = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
     run(start + store, **one_cpu)
     assert run(start + load, **one_cpu) == "True\n[1. 1.]\n"
+
+
+def test_a_backward_pass_in_a_forked_child_names_spawn():
+    pytest.importorskip("torch")
+    script = """
+import multiprocessing, torch, jaxwls
+loss = jaxwls.solve(torch.ones(3, 1, requires_grad=True), torch.ones(3)).sum()
+def work():
+    try:
+        loss.backward()
+    except RuntimeError as error:
+        print(error)
+child = multiprocessing.get_context("fork").Process(target=work)
+child.start(), child.join(300), child.kill()
+"""
+    assert "multiprocessing_context='spawn'" in run(script, JAX_PLATFORMS="cpu")

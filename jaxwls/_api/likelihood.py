@@ -10,7 +10,7 @@ from .. import _model
 from .._core.batches import each_problem
 from .._core.masking import finite, masked
 from .._core.rows import Rows
-from .._inputs import arguments, bad_values, shapes
+from .._inputs import alignment, arguments, bad_values, shapes
 from .._inputs.arguments import Data
 from .._inputs.dispatch import entry_point
 from .._inputs.kinds import accept, owned
@@ -103,6 +103,7 @@ def evaluate(
     dispersion: ArrayLike,
 ) -> PyTree:
     """A function of `_model.py` for each problem."""
+    alignment.same_names(alignment.labelled_entries(coef), alignment.column_names(X))
     given, (coef, dispersion) = arguments.data(X, y, w), accept(coef=coef, dispersion=dispersion)
     values, failed = _evaluate(coef, given, dispersion, formula=formula)
     bad_values.check(True, failed, given, Form())

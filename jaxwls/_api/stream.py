@@ -9,6 +9,7 @@ from .._core import verdicts
 from .._estimators import streaming
 from .._estimators.streaming import State
 from .._inputs import alignment, arguments, bad_values, eager, options, shapes
+from .._inputs.alignment import Names
 from .._inputs.arguments import Data
 from .._inputs.dispatch import entry_point
 from .._inputs.kinds import is_true
@@ -36,7 +37,8 @@ class Stream:
 
     _state: State
     _form: Form = static()
-    _names: tuple[str, ...] | None = static(None)
+    _names: Names = static(None)
+    _target_names: Names = static(None)
 
     @classmethod
     def empty(
@@ -82,11 +84,13 @@ class Stream:
         """
         given = arguments.data(X, y, w)
         names = alignment.same_names(alignment.column_names(X), self._names)
+        of_y = alignment.column_names(y) if self._form.multi_target else None
+        target_names = alignment.same_names(of_y, self._target_names)
         is_on_host = isinstance(self._state.is_invalid, np.ndarray)
         passed = eager.borrowing(given) if is_on_host else given
         state, failed = _update(self._state, passed, form=self._form)
         bad_values.check(check, failed, given, self._form)
-        return Stream(state, self._form, names)
+        return Stream(state, self._form, names, target_names)
 
     def merge(self, other: "Stream") -> "Stream":
         """Combine two streams, such as those of two workers.
@@ -107,7 +111,8 @@ class Stream:
                 f"cannot merge {self!r} with {other!r}: their columns or options differ"
             )
         names = alignment.same_names(other._names, self._names)
-        return Stream(_merge(self._state, other._state), self._form, names)
+        target_names = alignment.same_names(other._target_names, self._target_names)
+        return Stream(_merge(self._state, other._state), self._form, names, target_names)
 
     def fit(
         self, *, ridge: ArrayLike = 0.0, cov: str | None = "classical", check: bool = True

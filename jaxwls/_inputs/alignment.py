@@ -57,12 +57,14 @@ def same_names(new: Names, known: Names) -> Names:
     return known or new
 
 
-def _row_index(value: Any, axis: int) -> Any:
+def _row_index(value: Any, axis: int, may_be_transposed: bool = False) -> Any:
     if len(getattr(value, "shape", ())) < -axis:
         return None
     if _is_xarray(value):
         return value.indexes.get(value.dims[axis])
-    return value.index if hasattr(value, "iloc") else None
+    if not hasattr(value, "iloc"):
+        return None
+    return value.axes[axis] if may_be_transposed else value.index
 
 
 def _row_axes(name: str, value: Any) -> tuple[int, ...]:
@@ -84,7 +86,7 @@ def _agree(a_name: str, a: Any, b_name: str, b: Any) -> bool:
         return all(a.indexes[dim].equals(b.indexes[dim]) for dim in shared) and any(
             _dims_line_up(a, i, b, j) for i, j in axes
         )
-    pairs = [(_row_index(a, i), _row_index(b, j)) for i, j in axes]
+    pairs = [(_row_index(a, i, a_name == "y"), _row_index(b, j, b_name == "y")) for i, j in axes]
     matches = [u.equals(v) for u, v in pairs if u is not None and v is not None]
     return any(matches) or not matches
 

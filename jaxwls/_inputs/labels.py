@@ -48,7 +48,10 @@ def _from_array(value: Any) -> Labels:
 def _typed(values: np.ndarray) -> np.ndarray:
     """Numbers and text sort many times faster in their own dtype than as objects."""
     is_plain = values.dtype == object and values.size and np.isscalar(values[0])
-    return np.array(values.tolist()) if is_plain else values
+    typed = np.array(values.tolist()) if is_plain else values
+    # Integers on both sides of 2⁶³ have no common dtype but a float, which would merge some.
+    is_rounded = is_plain and typed.dtype.kind == "f" and (typed.astype(object) != values).any()
+    return values if is_rounded else typed
 
 
 def _from_series(series: nw.Series) -> Labels:
@@ -91,7 +94,8 @@ def _spread(ids: np.ndarray, labels: Labels, names: np.ndarray | None = None) ->
 def _numbered(labels: Labels) -> Ids:
     names, ids = np.unique(labels.present, return_inverse=True)
     if labels.categories is not None:
-        place = {name: i for i, name in enumerate(np.array(labels.categories, names.dtype))}
+        dtype = object if names.dtype.kind in "US" else names.dtype  # a width would cut some short
+        place = {name: i for i, name in enumerate(np.array(labels.categories, dtype))}
         order = np.argsort([place[name] for name in names])
         names, ids = names[order], np.argsort(order)[ids]
     return _spread(ids.astype(np.int32), labels, names)

@@ -12,6 +12,7 @@ import torch
 
 from .._jax import backends
 from .._jax.records import PyTree
+from . import forking
 from .kinds import Accepted
 
 GPU_ALIGNMENT = 16  # bytes; XLA refuses an argument that starts elsewhere, such as y[1:]
@@ -136,6 +137,7 @@ def _run(fun: Callable[..., PyTree], *args: Accepted) -> PyTree:
 
     On a GPU, `torch.from_dlpack` sees to that: it makes PyTorch's stream wait for the result.
     """
+    forking.require_threads()  # a backward pass comes here directly
     with jax.core.eval_context(), jax.enable_x64(True):
         result = fun(*map(_share, args))
     on_gpu = any(isinstance(a, torch.Tensor) and a.is_cuda for a in args)
