@@ -3,11 +3,10 @@
 import functools
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._jax import backends
 from .._jax.float64 import to_float64
-from .masking import divide
 
 # Up to this many terms, a spelt-out sum beats a library call or a reduction, each of which ends a
 # fusion. Beyond it, the longer program costs more to compile than it saves.
@@ -34,6 +33,11 @@ def short_sum(values: Array, axis: int = -1) -> Array:
 
 
 def column_lengths(A: Array) -> Array:
-    """Without overflow or underflow."""
-    size = abs(A).max(-2)
-    return size * jnp.sqrt((divide(A, size[..., None, :]) ** 2).sum(-2))
+    """Without overflow or underflow, and in one reduction, which is quicker to compile."""
+
+    def hypotenuse(a: Array, b: Array) -> Array:
+        larger, smaller = lax.max(a, b), lax.min(a, b)
+        share = lax.select(larger > 0, smaller / larger, jnp.zeros_like(a))
+        return larger * lax.sqrt(1 + share * share)
+
+    return lax.reduce(abs(A), 0.0, hypotenuse, (A.ndim - 2,))
