@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 from scipy import stats
-from truth import assert_near, sample, single
+from truth import assert_near, in_float64, sample, single
 
 import jaxwls
 
@@ -75,3 +75,25 @@ def test_padding_has_no_value_and_no_gradient():
 def test_bad_dispersion_is_named():
     with pytest.raises(ValueError, match=r"dispersion\[0\] is -0.001"):
         jaxwls.log_likelihood(SHIFT, X, y, w, dispersion=-PHI)
+
+
+@pytest.mark.parametrize("name", ["log_likelihood", "score", "hessian"])
+def test_gradients_of_a_batch_in_which_one_problem_failed(name):
+    def density(coef, X, y, w, phi):
+        return jax.scipy.stats.norm.logpdf(y, X @ coef, (phi / w) ** 0.5).sum()
+
+    def gradients(fun):
+        return jax.grad(lambda *args: (fun(*args)[1:] ** 2).sum(), range(5))
+
+    def ours(coef, X, y, w, phi):
+        return getattr(jaxwls, name)(coef, X, y, w, dispersion=phi)
+
+    plain = {"score": jax.grad(density), "hessian": jax.hessian(density)}.get(name, density)
+    want = in_float64(gradients(jax.vmap(plain, (None, 0, 0, 0, None))), SHIFT[0], X, y, w, 2)
+    spoilt = np.where(np.arange(50)[:, None] == 0, np.nan, y)
+    assert_near(jax.jit(gradients(ours))(*single(SHIFT[0], X, spoilt, w, 2)), want, 1e-5)
+
+
+def test_an_overflow_is_not_a_bad_value():
+    assert jaxwls.log_likelihood([0.0], [[1.0]], [1e200]) == -np.inf
+    assert jaxwls.score([0.0], [[1.0]], [1e200]) == 1e200

@@ -74,6 +74,7 @@ def with_tangent_of(
 
 
 @jax.custom_jvp
+@mapped_like_arguments
 def tangent_only(values: Array) -> Array:
     """Zero, with the tangent of `values`: the counterpart of `stop_gradient`."""
     return jnp.zeros_like(values)
