@@ -16,11 +16,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.batches import concatenate
+from .._core.batches import batch_shape, concatenate
 from .._core.linalg import column_lengths, matmul
 from .._core.masking import divide, finite, masked, masked_columns
 from .._core.problem import Origin
-from .._jax.autodiff import tangent_only
+from .._jax.autodiff import accelerated, tangent_only
 from .._jax.higher_order import beyond_first_order
 from .multipliers import balance
 from .tsqr import RFactor, weighted_qr
@@ -80,6 +80,16 @@ def _split(rows: Array, w: Array, factor: RFactor) -> Split:
 
 def factor_tangents(X: Array, y: Array, w: Array, factor: RFactor) -> FactorTangents:
     """For finite rows, and their `factor`, which is held fixed."""
+
+    def nothing(X: Array, y: Array, w: Array, factor: RFactor) -> FactorTangents:
+        batch = batch_shape((X, y, w, factor.R), X.ndim - 2)
+        R = jnp.zeros((*batch, *factor.R.shape[-2:]))
+        return FactorTangents(R, R, jnp.zeros((*batch, y.shape[-1])))
+
+    return accelerated(nothing, _factor_tangents, X, y, w, lax.stop_gradient(factor))
+
+
+def _factor_tangents(X: Array, y: Array, w: Array, factor: RFactor) -> FactorTangents:
     rows, w, P = concatenate([X, y], X.ndim - 2, -1), jnp.where(w >= 0, w, 0), factor.P
     m, fixed_w, factor = lax.stop_gradient((rows, w, factor))
     z, e = _split(m, fixed_w, factor)
