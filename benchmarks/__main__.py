@@ -12,7 +12,7 @@ import jax
 
 import jaxwls
 
-from . import accuracy, inference, interfaces, overheads, stacks, structure
+from . import accuracy, inference, interfaces, overheads, stacks, structure, training
 
 SECTIONS = {
     "stacks": stacks.float32,
@@ -24,6 +24,7 @@ SECTIONS = {
     "small": overheads.small_fits,
     "startup": overheads.startup,
     "structure": structure.from_shapes,
+    "training": training.ratios,
     "series": structure.series,
     "scaling": structure.scaling,
     "inference": inference.statistics,

@@ -62,6 +62,7 @@ from .solutions import SolutionOutputs, solution_outputs
 from .tiles import Scratch, carve, scratch_size
 
 MOST_COLUMNS, MOST_TARGETS = 160, 64  # beyond these, a bundle of problems outgrows the cache
+CYCLES_TO_FACTOR_APART = 30_000  # what a problem costs where XLA factors it
 
 
 class Call(NamedTuple):
@@ -186,8 +187,14 @@ def solve_stack(frame: int, begin: int, end: int) -> int:
 
 
 def _applies(rows: Rows, ridge: Array | None, *_: object, **__: object) -> bool:
-    """Not to problems so few and so tall that the cores must share their rows."""
-    splits = split_count(math.prod(rows.batch_with(ridge)), rows.n * (rows.P + rows.k))
+    """Not to problems so few and so tall that the cores must share their rows.
+
+    Nor to long ones that differ only in their ridge, whose moments need summing only once.
+    """
+    problems, cycles = math.prod(rows.batch_with(ridge)), rows.n * cycles_per_row(rows.P, rows.k)
+    if problems > 2 * math.prod(rows.batch) and cycles > CYCLES_TO_FACTOR_APART * rows.num_groups:
+        return False
+    splits = split_count(problems, rows.n * (rows.P + rows.k))
     return rows.P <= MOST_COLUMNS and rows.k <= MOST_TARGETS and splits < 4
 
 
