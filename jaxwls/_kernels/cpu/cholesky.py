@@ -49,6 +49,7 @@ from .simd import (
     as_bytes,
     as_doubles,
     bits,
+    inlined,
     is_null,
     jitable,
     lane,
@@ -79,7 +80,7 @@ class Outcome(NamedTuple):
     mode: int  # of the moments that the bundle now holds
 
 
-@jitable
+@inlined
 def _solve_bundle(
     data: RowBuffers, S: Scratch, B: Bundle, limits: Tolerances, first: int, count: int
 ) -> Outcome:
@@ -118,7 +119,7 @@ def _solve_bundle(
     return Outcome(verdict, has_null_space & (verdict == float(NEEDS_QR)), mode)
 
 
-@jitable
+@inlined
 def _put(out: Buffer, problem: int, source: Pointer, b: int, is_solved: bool) -> None:
     target, i = as_doubles(out.array[0]) + problem * out.size, 0
     while i < out.size:
@@ -126,7 +127,7 @@ def _put(out: Buffer, problem: int, source: Pointer, b: int, is_solved: bool) ->
         i += 1
 
 
-@jitable
+@inlined
 def _store(out: SolutionOutputs, B: Bundle, problem: int, b: int, verdict: int) -> None:
     """The results in lane b."""
     is_solved = verdict != NEEDS_QR and verdict != INVALID
@@ -171,17 +172,18 @@ def solve_stack(frame: int, begin: int, end: int) -> int:
         gather_plain_moments(data, S, B, first, count)
         verdict, may_be_singular, mode = _solve_bundle(data, S, B, limits, first, count)
         left = bits(may_be_singular)
-        for b in range(count):
-            if not left >> b & 1:
-                _store(out, B, first + b, b, int(lane(verdict, b)))
-        if left:
+        lanes = (1 << count) - 1 - left
+        while True:  # twice if any may be singular, so that the stores are compiled only once
+            for b in range(count):
+                if lanes >> b & 1:
+                    _store(out, B, first + b, b, int(lane(verdict, b)))
+            if not left:
+                break
             if mode != PLAIN:
-                gather_plain_moments(data, S, B, first, count)
+                gather_moments(data, S, B, first, count, np.int64(PLAIN))
             complete = out.inverse_factor.size > 0
             solved = solve_singular(data, S, B, limits, (first, count), may_be_singular, complete)
-            for b in range(count):
-                if left >> b & 1:
-                    _store(out, B, first + b, b, RANK_DEFICIENT if solved >> b & 1 else NEEDS_QR)
+            verdict, lanes, left = where(solved, float(RANK_DEFICIENT), float(NEEDS_QR)), left, 0
     release(memory)
     return FINISHED
 

@@ -92,7 +92,7 @@ def _apply(out: Pointer, F: Pointer, transpose: bool, v: Pointer, P: int, k: int
             to[j] = dot(source + j, k, row, step, count)
 
 
-@jitable
+@inlined
 def eliminate(L: Pointer, F: Pointer, j: int, inverse: Lanes, P: int) -> None:
     """Finish column j of the Cholesky factor L, which holds that of the matrix, and of F = L⁻ᵀ."""
     row, rest = L + j * P, P - (P - j - 1) % 4
@@ -171,7 +171,7 @@ def _gather_in_lanes(data: RowBuffers, B: Bundle, first: int, count: int) -> Non
             B.rss[i - P] = row[i]
 
 
-@jitable
+@inlined
 def gather_plain_moments(data: RowBuffers, S: Scratch, B: Bundle, first: int, count: int) -> None:
     is_plain = data.bounds.size + data.X_columns + data.y_columns == 0
     is_narrow = data.L.P + data.L.k <= in_lanes.MOST_COLUMNS and data.n <= LONGEST_IN_LANES
@@ -217,7 +217,7 @@ def newton_step(B: Bundle, P: int, k: int, mode: int) -> None:
             B.coef[i * k + j] = coef + step
 
 
-@jitable
+@inlined
 def first_step(B: Bundle, P: int, k: int) -> None:
     for i in range(P * k):
         B.coef[i] = splat(0.0)
@@ -226,7 +226,7 @@ def first_step(B: Bundle, P: int, k: int) -> None:
     newton_step(B, P, k, np.int64(PLAIN))
 
 
-@jitable
+@inlined
 def judge(
     B: Bundle, limits: Tolerances, inflation: Lanes, variance: Lanes, P: int, k: int
 ) -> Lanes:

@@ -193,8 +193,8 @@ def solve_singular(
     problems: tuple[int, int],
     wanted: Mask,
     complete: bool,
-) -> int:
-    """From the plain moments. Returns a bit for each lane that is solved.
+) -> Mask:
+    """From the plain moments. Returns the lanes that are solved.
 
     The diagonal is left as the rank mask.
     """
@@ -204,7 +204,7 @@ def solve_singular(
     inflation, variance = inflations(B.F, B.diagonal, P)
     wanted = wanted & (ranks.each < float(P)) & (inflation < limits.inflation_for_null_space)
     if not bits(wanted):
-        return 0
+        return wanted
     _reorder(B, B.cross, P, k, pivoted)
     first_step(B, P, k)
     has_residuals = ranks.each < B.nobs[0]
@@ -220,11 +220,11 @@ def solve_singular(
     for j in range(k):
         B.rss[j] = where(has_residuals, B.rss[j], 0.0)
 
-    solved = bits(wanted & _null_vectors(B, limits, ranks, inflation, P, ones))
+    wanted, doubts = wanted & _null_vectors(B, limits, ranks, inflation, P, ones), B.step
     for b in range(count):
-        is_in_doubt = (solved & bits(has_residuals)) >> b & 1
-        if is_in_doubt and not _rows_agree(data, S, B, first + b, b, int(lane(ranks.each, b))):
-            solved -= 1 << b
+        rank, needs_rows = int(lane(ranks.each, b)), bits(wanted & has_residuals) >> b & 1
+        as_doubles(doubts)[b] = needs_rows and not _rows_agree(data, S, B, first + b, b, rank)
+    solved = wanted & (doubts[0] == 0.0)
     _to_least_norm(B, ranks, P, k, ones, complete)
     _reorder(B, B.coef, P, k, as_given)
     _reorder(B, B.F, P, P if complete else 0, as_given)
