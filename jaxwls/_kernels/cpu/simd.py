@@ -211,12 +211,14 @@ def store(b: Builder, pointer: Value, value: Value) -> None:
 def transpose(b: Builder, block: Value) -> None:
     """Transpose the square of `LANES` registers at `block`."""
     places = [b.gep(block, [INT(i)]) for i in range(LANES)]
-    rows, half = [b.load(place) for place in places], LANES // 2
-    weaves = [[start + i // 2 + i % 2 * LANES for i in range(LANES)] for start in (0, half)]
-    for _ in range(LANES.bit_length() - 1):
-        pairs = zip(rows[:half], rows[half:], strict=True)
+    rows = [b.load(place) for place in places]
+    # Swap ever larger blocks across the diagonal. Each such shuffle is one instruction everywhere.
+    for size in (1 << level for level in range(LANES.bit_length() - 1)):
+        upper = [LANES + j - size if j & size else j for j in range(LANES)]
+        picks = [ir.VectorType(INT32, LANES)([j + shift for j in upper]) for shift in (0, size)]
         rows = [
-            b.shuffle_vector(x, y, ir.VectorType(INT32, LANES)(w)) for x, y in pairs for w in weaves
+            b.shuffle_vector(rows[i & ~size], rows[i | size], picks[bool(i & size)])
+            for i in range(LANES)
         ]
     for row, place in zip(rows, places, strict=True):
         b.store(row, place)
