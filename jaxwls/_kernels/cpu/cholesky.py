@@ -172,18 +172,20 @@ def solve_stack(frame: int, begin: int, end: int) -> int:
         gather_plain_moments(data, S, B, first, count)
         verdict, may_be_singular, mode = _solve_bundle(data, S, B, limits, first, count)
         left = bits(may_be_singular)
-        lanes = (1 << count) - 1 - left
+        lanes, solved = (1 << count) - 1 - left, 0
         while True:  # twice if any may be singular, so that the stores are compiled only once
             for b in range(count):
                 if lanes >> b & 1:
-                    _store(out, B, first + b, b, int(lane(verdict, b)))
+                    found = RANK_DEFICIENT if solved >> b & 1 else int(lane(verdict, b))
+                    _store(out, B, first + b, b, found)
             if not left:
                 break
             if mode != PLAIN:
-                gather_moments(data, S, B, first, count, np.int64(PLAIN))
-            complete = out.inverse_factor.size > 0
-            solved = solve_singular(data, S, B, limits, (first, count), may_be_singular, complete)
-            verdict, lanes, left = where(solved, float(RANK_DEFICIENT), float(NEEDS_QR)), left, 0
+                gather_moments(data, S, B, first, count, PLAIN)
+            tolerance, complete = B.rank_tolerance[0], out.inverse_factor.size > 0
+            B.rank_tolerance[0] = where(may_be_singular, tolerance, 0.0)
+            solved = solve_singular(data, S, B, limits, (first, count), complete)
+            B.rank_tolerance[0], lanes, left = tolerance, left, 0
     release(memory)
     return FINISHED
 

@@ -20,7 +20,7 @@ from numba import types
 from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 
-from .simd import INT, Pointer, call, doubles, instruction
+from .simd import INT, Pointer, Vectors, call, doubles, instruction, vectors
 
 _routines: dict[str, Callable[..., int]] = {}
 
@@ -35,8 +35,13 @@ def numba_type(hint: Any) -> types.Type:
         return types.BaseTuple.from_types(fields, hint)
     if typing.get_origin(hint) is tuple:
         return types.BaseTuple.from_types([numba_type(h) for h in typing.get_args(hint)])
-    scalars = {int: types.int64, float: types.float64, bool: types.boolean, None: types.void}
-    return doubles if hint is Pointer else scalars[hint]
+    scalars: dict[Any, types.Type] = {
+        int: types.int64,
+        float: types.float64,
+        bool: types.boolean,
+        None: types.void,
+    }
+    return (scalars | {Pointer: doubles, Vectors: vectors})[hint]
 
 
 @functools.cache

@@ -2,17 +2,17 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from ..tolerances import Tolerances
 from . import in_lanes
 from .accumulate import PLAIN, PRECONDITIONED, RESIDUALS, Spacing, accumulate, set_transform
 from .bundles import dot, four_dots, larger_ratio, scale_and_norm
+from .compiler import routine
 from .row_buffers import RowBuffers, row_range
 from .simd import (
     LANES,
     Lanes,
     Pointer,
+    Vectors,
     as_doubles,
     as_vectors,
     inlined,
@@ -30,20 +30,20 @@ LONGEST_IN_LANES = 4096
 class Bundle(NamedTuple):
     """Matrices whose entries are `Lanes`."""
 
-    gram: Pointer
-    F: Pointer  # the inverse factor
-    lower: Pointer  # the factor itself
-    cross: Pointer
-    coef: Pointer
-    step: Pointer
-    rss: Pointer
-    squares: Pointer
-    ridge: Pointer
-    diagonal: Pointer
-    nobs: Pointer
-    cancellation: Pointer
-    rank_tolerance: Pointer
-    spare: Pointer
+    gram: Vectors
+    F: Vectors  # the inverse factor
+    lower: Vectors  # the factor itself
+    cross: Vectors
+    coef: Vectors
+    step: Vectors
+    rss: Vectors
+    squares: Vectors
+    ridge: Vectors
+    diagonal: Vectors
+    nobs: Vectors
+    cancellation: Vectors
+    rank_tolerance: Vectors
+    spare: Vectors
 
 
 @inlined
@@ -115,20 +115,21 @@ def eliminate(L: Pointer, F: Pointer, j: int, inverse: Lanes, P: int) -> None:
         F[i * P + j] = splat(0.0)
 
 
-@jitable
-def factor(G: Pointer, L: Pointer, F: Pointer, P: int) -> None:
+@routine
+def factor(G: Vectors, L: Vectors, F: Vectors, P: int) -> int:
     """From the lower triangle of G, which may be L."""
     for j in range(P):
         for i in range(j, P):
             L[i * P + j] = G[i * P + j]
         row = L + j * P
         eliminate(L, F, j, 1.0 / sqrt(row[j] - dot(row, 1, row, 1, j)), P)
+    return 0
 
 
-@jitable
+@routine
 def gather_moments(
     data: RowBuffers, S: Scratch, B: Bundle, first: int, count: int, mode: int
-) -> None:
+) -> int:
     L = data.L
     P, k = L.P, L.k
     for b in range(count):
@@ -146,6 +147,7 @@ def gather_moments(
             rss[j * LANES] = S.squares[j]
             for i in range(P):
                 cross[(i * k + j) * LANES] = S.moments[(P + j) * L.width + i]
+    return 0
 
 
 @inlined
@@ -178,13 +180,13 @@ def gather_plain_moments(data: RowBuffers, S: Scratch, B: Bundle, first: int, co
     if is_plain and is_narrow and 2 * count > LANES:
         _gather_in_lanes(data, B, first, count)
     else:
-        gather_moments(data, S, B, first, count, np.int64(PLAIN))
+        gather_moments(data, S, B, first, count, PLAIN)
     for j in range(data.L.k):
         B.squares[j] = B.rss[j]
 
 
-@jitable
-def newton_step(B: Bundle, P: int, k: int, mode: int) -> None:
+@routine
+def newton_step(B: Bundle, P: int, k: int, mode: int) -> int:
     """Move `coef` to the minimum, given the moments of the residuals at `coef`."""
     for i in range(P):
         for j in range(k):
@@ -215,6 +217,7 @@ def newton_step(B: Bundle, P: int, k: int, mode: int) -> None:
             step, coef = B.step[i * k + j], B.coef[i * k + j]
             B.rss[j] -= B.ridge[i] * step * (2.0 * coef + step)
             B.coef[i * k + j] = coef + step
+    return 0
 
 
 @inlined
@@ -223,7 +226,7 @@ def first_step(B: Bundle, P: int, k: int) -> None:
         B.coef[i] = splat(0.0)
     for j in range(k):
         B.rss[j] = B.squares[j]
-    newton_step(B, P, k, np.int64(PLAIN))
+    newton_step(B, P, k, PLAIN)
 
 
 @inlined

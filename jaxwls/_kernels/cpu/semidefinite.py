@@ -11,6 +11,7 @@ import numpy as np
 from ..tolerances import LEAST_PIVOT, MOST_MEAN_INFLATION, Tolerances
 from .accumulate import RESIDUALS
 from .bundles import dot, inflations
+from .compiler import routine
 from .normal_equations import Bundle, eliminate, first_step, gather_moments, judge, newton_step
 from .row_buffers import RowBuffers, row_range
 from .simd import (
@@ -184,27 +185,27 @@ def _to_least_norm(B: Bundle, ranks: Ranks, P: int, k: int, ones: int, complete:
             _remove_part(along, B.coef + c, k, rows, P, is_null)
 
 
-@jitable
+@routine
 def solve_singular(
     data: RowBuffers,
     S: Scratch,
     B: Bundle,
     limits: Tolerances,
     problems: tuple[int, int],
-    wanted: Mask,
     complete: bool,
-) -> Mask:
-    """From the plain moments. Returns the lanes that are solved.
+) -> int:
+    """From the plain moments, for the lanes that have a rank tolerance.
 
-    The diagonal is left as the rank mask.
+    Returns a bit for each lane that is solved. The diagonal is left as the rank mask.
     """
+    wanted = B.rank_tolerance[0] > 0.0
     (first, count), P, k, ones = problems, data.L.P, data.L.k, data.L.ones
     pivoted, as_given = np.bool_(True), np.bool_(False)
     ranks = _pivoted_factor(B, P, ones, wanted)
     inflation, variance = inflations(B.F, B.diagonal, P)
     wanted = wanted & (ranks.each < float(P)) & (inflation < limits.inflation_for_null_space)
     if not bits(wanted):
-        return wanted
+        return 0
     _reorder(B, B.cross, P, k, pivoted)
     first_step(B, P, k)
     has_residuals = ranks.each < B.nobs[0]
@@ -212,19 +213,19 @@ def solve_singular(
         B.rss[j] = where(has_residuals, B.rss[j], np.inf)
     if bits(wanted & (judge(B, limits, inflation, variance, P, k) > 0.0)):
         _reorder(B, B.coef, P, k, as_given)
-        gather_moments(data, S, B, first, count, np.int64(RESIDUALS))
+        gather_moments(data, S, B, first, count, RESIDUALS)
         _reorder(B, B.coef, P, k, pivoted)
         _reorder(B, B.cross, P, k, pivoted)
-        newton_step(B, P, k, np.int64(RESIDUALS))
+        newton_step(B, P, k, RESIDUALS)
     B.cancellation[0] = where(has_residuals, B.cancellation[0], np.inf)
     for j in range(k):
         B.rss[j] = where(has_residuals, B.rss[j], 0.0)
 
-    wanted, doubts = wanted & _null_vectors(B, limits, ranks, inflation, P, ones), B.step
+    solved = bits(wanted & _null_vectors(B, limits, ranks, inflation, P, ones))
     for b in range(count):
-        rank, needs_rows = int(lane(ranks.each, b)), bits(wanted & has_residuals) >> b & 1
-        as_doubles(doubts)[b] = needs_rows and not _rows_agree(data, S, B, first + b, b, rank)
-    solved = wanted & (doubts[0] == 0.0)
+        is_in_doubt = (solved & bits(has_residuals)) >> b & 1
+        if is_in_doubt and not _rows_agree(data, S, B, first + b, b, int(lane(ranks.each, b))):
+            solved -= 1 << b
     _to_least_norm(B, ranks, P, k, ones, complete)
     _reorder(B, B.coef, P, k, as_given)
     _reorder(B, B.F, P, P if complete else 0, as_given)

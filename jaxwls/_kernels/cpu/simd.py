@@ -28,6 +28,7 @@ from numba.extending import (
 Lanes = Annotated[Any, "a register of float64"]
 Mask = Annotated[Any, "a flag for each lane"]
 Pointer = Annotated[Any, "to doubles, words or registers"]
+Vectors = Annotated[Any, "a pointer to registers"]
 Array = tuple[int, int]
 # What emits LLVM code works with these.
 Builder: TypeAlias = ir.IRBuilder
