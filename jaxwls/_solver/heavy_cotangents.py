@@ -42,8 +42,8 @@ def row_cotangents(
     of_heavy = RowTangents(dX[..., int(rows.ones) :], wXu, dw)
     of_all = passes.row_cotangents(rows, ScoreCotangents(coef, u, t, h), wanted=wanted)
 
-    def corrected(whole: Array | None, heavy: Array) -> Array | None:
-        if whole is None:
+    def corrected(whole: Array | None, heavy: Array | None) -> Array | None:
+        if whole is None or heavy is None:
             return None
         new = spread_over_groups(rows, heavy).astype(whole.dtype)
         return overwrite(spread_over_groups(rows, places), new, whole)

@@ -84,7 +84,7 @@ class Outcome(NamedTuple):
 def _solve_bundle(
     data: RowBuffers, S: Scratch, B: Bundle, limits: Tolerances, first: int, count: int
 ) -> Outcome:
-    P, k, zero, mode = data.L.P, data.L.k, splat(0.0), np.int64(PLAIN)
+    P, k, zero, mode = data.L.P, data.L.k, splat(0.0), int(PLAIN)
     size, tiny, dead, bad_ridge, ridges = zero, zero, zero, zero, zero
     for i in range(P):
         diagonal = B.diagonal[i] = B.gram[i * P + i] + B.ridge[i]
