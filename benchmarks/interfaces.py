@@ -1,4 +1,4 @@
-"""Every public function through every interface, beside the jitted JAX that a user would write."""
+"""Every way to fit through every interface, beside the jitted JAX that a user would write."""
 
 import jax
 import jax.numpy as jnp
@@ -65,10 +65,6 @@ def thirds(y):
     return np.arange(y.shape[-1], dtype=np.int32) % 3
 
 
-def coef(X):
-    return np.full(X.shape[-1], 0.5, np.float32)
-
-
 # name: (jaxwls on a batch or one problem, the peer on one problem)
 JOBS = {
     "solve": (jaxwls.solve, lambda X, y, w: jax_cholesky((X.T * w) @ X, X.T @ (w * y))),
@@ -80,15 +76,6 @@ JOBS = {
     ),
     "rolling": (lambda *a: jaxwls.rolling(*a, window=20).coef[..., 19:, :], windows),
     "Stream": (lambda *a: jaxwls.Stream.empty(a[0].shape[-1]).update(*a).fit().stderr, stderr),
-    "log_likelihood": (
-        lambda X, y, w: jaxwls.log_likelihood(coef(X), X, y, w),
-        lambda X, y, w: jax.scipy.stats.norm.logpdf(y, X @ coef(X), w**-0.5).sum(),
-    ),
-    "score": (
-        lambda X, y, w: jaxwls.score(coef(X), X, y, w),
-        lambda X, y, w: X.T @ (w * (y - X @ coef(X))),
-    ),
-    "hessian": (lambda X, y, w: jaxwls.hessian(coef(X), X, y, w), lambda X, y, w: -(X.T * w) @ X),
     "fit_variance": (
         lambda X, y, w: jaxwls.fit_variance(X, y, w[..., None], method="ml").gamma,
         ml_gamma,
