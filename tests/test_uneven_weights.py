@@ -154,3 +154,12 @@ def test_all_rows_are_heavy_beside_a_tiny_ridge():
     )
     want = exact_slope(along((X, y), (dX, dy)), ridge=2.0**-45)
     assert_near((tangent, backward), (want, want.sum()), 1e-10)
+
+
+def test_heavy_rows_of_problems_that_differ_only_in_y():
+    (X, y, w), (_, dy, _) = with_direction(N, P, [1e30, 1e14])
+    ys = np.stack([y, 2 * y + 1])
+    with jax.enable_x64(True):
+        gradient = jax.jit(jax.grad(lambda ys: jaxwls.solve(X, ys, w).sum()))(ys)
+    want = exact_slope(along((X, y, w), (0 * X, dy, 0 * w))).sum()
+    assert_near(np.asarray(gradient) @ dy, [want, want], 1e-10)

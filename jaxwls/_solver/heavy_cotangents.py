@@ -7,7 +7,7 @@ branch would cost a wait for the host, a batch without such rows still pays noth
 import jax
 from jax import Array
 
-from .._core.batches import overwrite
+from .._core.batches import broadcast_batch, overwrite
 from .._core.linalg import matmul, short_sum
 from .._core.masking import divide
 from .._core.rows import Rows
@@ -17,14 +17,15 @@ from .._kernels.results import RowTangents, ScoreCotangents, Wanted
 from .heavy_rows import spread_over_groups, taken
 
 
-def _places(rows: Rows, solution: Complete) -> Array:
+def _places(solution: Complete) -> Array:
+    """For each problem, though those that differ only in y share them."""
     assert solution.heavy is not None
-    return solution.heavy.places
+    return broadcast_batch(solution.heavy.places, solution.verdict.shape)
 
 
 def applies(rows: Rows, solution: Complete, tangents: RowTangents) -> bool:
     """Not to an array that problems share, as its cotangent is a sum over them."""
-    batch = spread_over_groups(rows, _places(rows, solution)).shape[:-1]
+    batch = spread_over_groups(rows, _places(solution)).shape[:-1]
     arrays = jax.tree.leaves(tangents)
     return bool(arrays) and all(a.shape[: len(batch)] == batch for a in arrays)
 
@@ -33,7 +34,7 @@ def row_cotangents(
     rows: Rows, solution: Complete, stacked: ScoreCotangents, wanted: Wanted
 ) -> RowTangents:
     """Below their first P entries, the `stacked` vectors hold −wr, wXu and wXt of those rows."""
-    places = _places(rows, solution)
+    places = _places(solution)
     coef, u, t, h = (v[..., : rows.P, :] for v in stacked)
     multipliers, wXu, wXt, _ = (v[..., rows.P :, :] for v in stacked)
     w = taken(rows, places)[2][..., None]
