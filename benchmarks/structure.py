@@ -88,9 +88,13 @@ def cases():
 
 
 def from_shapes():
+    compare("Structure", cases())
+
+
+def compare(title, cases):
     header = "jaxwls", "fastest peer", "ratio"
-    table("Structure, float32, ms: forward, then with gradients", "problem", *header, *header)
-    for name, ours, peers, arrays in cases():
+    table(f"{title}, float32, ms: forward, then with gradients", "problem", *header, *header)
+    for name, ours, peers, arrays in cases:
         cells = []
         for gradient in (False, True):
             mine, peer = (fastest(some, arrays, gradient) for some in ([("jax", ours)], peers))

@@ -1,6 +1,7 @@
 """Real training loops: short, singular and ill-conditioned problems, and other losses."""
 
 import functools
+import itertools
 import math
 
 import jax.numpy as jnp
@@ -9,9 +10,9 @@ import torch
 
 import jaxwls
 
-from .peers import fastest, torch_cholesky, torch_lu
-from .structure import dual_ridge, many_targets, random
-from .tools import problems, ratio, row, size, table
+from .peers import torch_cholesky, torch_lu
+from .structure import compare, dual_ridge, many_targets, random
+from .tools import problems, size
 
 JITTER = 1e-4  # what a peer adds to the diagonal of a singular problem
 
@@ -169,12 +170,4 @@ def sequences():
 
 
 def ratios():
-    header = "jaxwls", "fastest peer", "ratio"
-    table("Real work, float32, ms: forward, then with gradients", "work", *header, *header)
-    for cases in (solves, losses, model, sequences):
-        for name, ours, peers, arrays in cases():
-            cells = []
-            for gradient in (False, True):
-                mine, peer = (fastest(some, arrays, gradient) for some in ([("jax", ours)], peers))
-                cells += mine, peer, ratio(peer, mine)
-            row(name, *cells)
+    compare("Real work", itertools.chain(solves(), losses(), model(), sequences()))
