@@ -70,13 +70,20 @@ class Pass(Generic[Arguments, Result]):
         return understood and kernel.applies(*args, **options)
 
     def __call__(self, *args: Arguments.args, **options: Arguments.kwargs) -> Result:
+        if self.in_tiles is None or self.has_kernel(*args, **options):
+            return self.on_tile(*args, **options)
         reference = functools.partial(self.reference, **options)
-        if self.has_kernel(*args, **options):
-            quick = functools.partial(self.kernels[backends.target.value].run, **options)
-        elif self.in_tiles:
-            quick = functools.partial(self.in_tiles, reference)
-        else:
-            return reference(*args)
+        return self._run(functools.partial(self.in_tiles, reference), args, options)
+
+    def on_tile(self, *args: Arguments.args, **options: Arguments.kwargs) -> Result:
+        """For rows that are few enough already. Each further loop would take time to compile."""
+        if not self.has_kernel(*args, **options):
+            return self.reference(*args, **options)
+        kernel = self.kernels[backends.target.value]
+        return self._run(functools.partial(kernel.run, **options), args, options)
+
+    def _run(self, quick: Callable[..., Result], args: tuple, options: dict) -> Result:
+        reference = functools.partial(self.reference, **options)
         return with_tangent_of(reference, quick, *args) if self.differentiable else quick(*args)
 
 

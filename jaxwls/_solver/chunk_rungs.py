@@ -16,7 +16,7 @@ def refine_chunk(chunk: Chunk, first: Solution | Coefficients) -> Solution | Coe
     """Cholesky QR twice, which also serves where refinement would, and saves compiling that."""
 
     def moments(coef: Array | None, F: Array | None) -> Moments:
-        return chunk.sum(lambda rows: passes.moments(rows, coef, F))
+        return chunk.sum(lambda rows: passes.moments.on_tile(rows, coef, F))
 
     ridge = chunk.without_rows().ridge_if_any()
     if isinstance(first, Solution):
@@ -35,7 +35,7 @@ def solve_singular_chunk(
     own = chunk.without_rows()
     tolerance = to_float64(own.rank_tolerance)
     sums = semidefinite.RowSums(
-        moments=lambda coef: chunk.sum(lambda rows: passes.moments(rows, coef, None)),
+        moments=lambda coef: chunk.sum(lambda rows: passes.moments.on_tile(rows, coef, None)),
         violations=lambda null: chunk.sum(
             lambda rows: semidefinite.violations(rows, null, tolerance)
         ),
