@@ -21,7 +21,7 @@ import jaxwls
 from jaxwls._core.rows import Rows
 from jaxwls._kernels.cuda.backward import row_cotangents
 from jaxwls._kernels.cuda.first_pass import cholesky_solve
-from jaxwls._kernels.results import ScoreCotangents, Wanted
+from jaxwls._kernels.results import Fixed, Terms, Wanted
 from jaxwls._kernels.tolerances import tolerances
 
 DUMPS = Path(os.environ["JAX_TRITON_DUMP_DIR"])
@@ -97,8 +97,8 @@ def lower_both_passes(X, y, w, intercept=False):
     def passes(rows):
         limits = tolerances(rows, is_single=True, complete=True)
         solution = cholesky_solve(rows, None, tolerances=limits, complete=True)
-        states, wanted = ScoreCotangents(*[solution.coef] * 4), Wanted(True, True, True)
-        return solution, row_cotangents(rows, states, wanted=wanted)
+        at, given = Fixed(*[solution.coef] * 2), Terms(*[solution.coef] * 2)
+        return solution, row_cotangents(rows, at, given, wanted=Wanted(True, True, True))
 
     with inside_a_region("cuda"):
         jax.jit(passes).trace(Rows(X, y, w, ones=intercept)).lower(lowering_platforms=("cuda",))

@@ -12,12 +12,12 @@ import numpy as np
 from truth import sample, with_condition
 
 from jaxwls._core import verdicts
-from jaxwls._core.layouts import Borrowed, Transposed
+from jaxwls._core.layouts import Borrowed, Transposed, dense
 from jaxwls._core.rows import Groups, Rows
 from jaxwls._jax import backends
 from jaxwls._kernels import passes
 from jaxwls._kernels.interface import Pass
-from jaxwls._kernels.results import ScoreCotangents, Wanted
+from jaxwls._kernels.results import Fixed, Terms, Wanted
 from jaxwls._kernels.tolerances import tolerances
 
 PASSES = {name: value for name, value in vars(passes).items() if isinstance(value, Pass)}
@@ -115,21 +115,27 @@ def calls(case):
     rows, rng = TWISTS[case.twist](rows), np.random.default_rng(1)
     ridge = ridge.reshape(*((3, 4) if case.twist == "shared" else rows.X.shape[:-2]), -1)
     F = np.triu(rng.normal(0, 0.01 / rows.P, (*rows.batch, rows.P, rows.P)))
-    states = ScoreCotangents(*rng.normal(0, 0.01, (4, *rows.batch, rows.P, rows.k)))
+    coef, u, t, h = rng.normal(0, 0.01, (4, *rows.batch, rows.P, rows.k))
     for complete in (True, False):
         limits = tolerances(rows, is_single=case.dtype != "float64", complete=complete)
         options = {"tolerances": limits, "complete": complete}
         yield "cholesky_solve", (rows, ridge), options
         yield "refined_solve", (rows, ridge, np.full((1,) * rows.row_axis, 1e-7)), options
-    for coef, factor in ((None, None), (states.coef, None), (states.coef, F)):
-        yield "moments", (rows, coef, factor), {}
+    for states in ((None, None), (coef, None), (coef, F)):
+        yield "moments", (rows, *states), {}
     yield "totals", (rows,), {"with_levels": not case.ones}
-    yield "projections", (rows, F, states.coef), {}
+    yield "projections", (rows, F, coef), {}
     wanted = Wanted(case.twist != "shared", case.twist != "shared", rows.w is not None)
-    yield "row_cotangents", (rows, states), {"wanted": wanted}
-    yield "squares_cotangents", (rows, states.coef, states.u[..., 0, :]), {"wanted": wanted}
+    yield "row_cotangents", (rows, Fixed(coef, t), Terms(u, h)), {"wanted": wanted}
+    c = rng.normal(size=(*rows.batch, rows.n, rows.k))
+    at, given = Fixed(coef, t, F, u[..., 0] > 0), Terms(u, h, u[..., 0, :], F.mT, c[..., 0], c)
+    yield "row_cotangents", (rows, at, given), {"wanted": wanted}
+    if isinstance(rows.X, np.ndarray | Borrowed) and rows.groups is None:
+        design = rows.replace(w=None if rows.w is None else np.asarray(dense(rows.w)) > 0)
+        yield "times", (design, coef), {}
+        yield "transpose_times", (design, F if rows.k == 1 else None), {}
     for power in range(3 if rows.k == 1 else 0):
-        yield "sandwich_meat", (rows, F, states.coef), {"power": power}
+        yield "sandwich_meat", (rows, F, coef), {"power": power}
     if rows.n < 100 and rows.groups is None:
         options = {"window": 4 * rows.P, "tolerances": limits, "with_levels": not case.ones}
         yield "solve_windows", (rows, abs(ridge), np.array([-0.01] * len(ridge))), options

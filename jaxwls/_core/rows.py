@@ -120,5 +120,11 @@ class Rows(Record):
         return masked(good_X, X), masked(good_y, y), w
 
 
+def design_only(X: Array | Layout, live: Array | None = None, ones: bool = False) -> Rows:
+    """For a pass that reads no targets. The rows that are not `live` count as zero."""
+    *batch, n, _ = X.shape
+    return Rows(X, jnp.zeros((*(1,) * len(batch), n, 1), jnp.float32), live, ones=ones)
+
+
 def _is_layout(node: object) -> bool:
     return isinstance(node, Layout)

@@ -117,7 +117,8 @@ def _standardiser(problem: Problem, Z: Array, dtype: DTypeLike) -> tuple[Array, 
     rows = Rows(Z - centre, jnp.zeros((len(Z), 1)), to_float64(is_present))
 
     def finish(design: Problem, solution: Solution) -> Array:
-        return derivatives.range_factor(design, solution) * jnp.sqrt(solution.nobs)
+        found = derivatives.results(design, solution, "factor")
+        return derivatives.range_factor(design, solution, found) * jnp.sqrt(solution.nobs)
 
     return with_solution(finish, Problem(rows, uniform_tolerance(dtype, 0))), centre
 

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, Var
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
@@ -39,8 +39,9 @@ class Region:
     # Every input and output has the same leading axes, which `fun` broadcasts. `vmap` then adds
     # one more, so `fun` sees the whole batch and can branch on it.
     broadcasts: bool = False
-    # For a function that is linear in all but its first `fixed` inputs: its transpose.
-    transposed: Callable[..., list] | None = None
+    # For a function that is linear in all but its first `fixed` inputs: its transpose, from those
+    # inputs and the cotangents, with None for each that is zero.
+    transposed: Callable[[Sequence, Sequence], list] | None = None
     fixed: int = 0
     partition_rule: partitioning.Rule | None = None
 
@@ -85,6 +86,16 @@ class Region:
         )  # for nested regions too
         return _region_p.bind(*cast, region=self, outputs=outputs, devices=devices)
 
+    def depend_on_last(self, count: int, args: Sequence[Array]) -> list[bool]:
+        """For each result, whether it is computed from any of the last `count` arguments."""
+        with self.opened():
+            jaxpr = self.traced.trace(*(_shape_of(jax.typeof(a)) for a in args)).jaxpr.jaxpr
+        reached = set(jaxpr.invars[-count:])
+        for equation in jaxpr.eqns:
+            if any(isinstance(v, Var) and v in reached for v in equation.invars):
+                reached.update(equation.outvars)
+        return [isinstance(v, Var) and v in reached for v in jaxpr.outvars]
+
 
 def _shape_of(aval: ShapedArray) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
@@ -105,27 +116,29 @@ def in_float64(fun: Callable[..., Result], *args: PyTree, **properties: Any) -> 
 
 
 def linear_map(
-    forward: Callable[..., Result], backward: Callable[..., PyTree], fixed: PyTree, value: PyTree
+    forward: Callable[..., Result],
+    backward: Callable[..., PyTree],
+    fixed: PyTree,
+    value: PyTree,
+    symbolic_zeros: bool = False,
 ) -> Result:
     """`forward(fixed, value)`, linear in `value`, with `backward(fixed, ·)` as its transpose.
 
-    Unlike `custom_vjp`, this keeps forward mode, and the custom rules inside both functions.
+    Unlike `custom_vjp`, this keeps forward mode, and the custom rules inside both functions. With
+    `symbolic_zeros`, a cotangent that is known to be zero arrives as None.
     """
     fixed_tree = jax.tree.structure(fixed)
-    count = len(jax.tree.leaves(fixed))
-    result_tree = None
 
-    def recorded(fixed: PyTree, value: PyTree) -> Result:
-        nonlocal result_tree
-        result = forward(fixed, value)
-        result_tree = jax.tree.structure(result)
-        return result
+    def transposed(fixed: Sequence, cotangents: Sequence) -> list:
+        if not symbolic_zeros:
+            pairs = zip(cotangents, types, strict=True)
+            cotangents = [jnp.zeros_like(like) if c is None else c for c, like in pairs]
+        cotangent = jax.tree.unflatten(tree, cotangents)
+        return jax.tree.leaves(backward(jax.tree.unflatten(fixed_tree, fixed), cotangent))
 
-    def transposed(*leaves: Array) -> list:
-        cotangent = jax.tree.unflatten(result_tree, leaves[count:])  # type: ignore[arg-type]
-        return jax.tree.leaves(backward(jax.tree.unflatten(fixed_tree, leaves[:count]), cotangent))
-
-    return in_float64(recorded, fixed, value, transposed=transposed, fixed=count)
+    result = in_float64(forward, fixed, value, transposed=transposed, fixed=fixed_tree.num_leaves)
+    types, tree = jax.tree.flatten(jax.tree.map(lambda a: _shape_of(jax.typeof(a)), result))
+    return result
 
 
 _region_p = Primitive("in_float64")
@@ -195,10 +208,7 @@ def _batch(
     in_axes = [None if axis is None else 0 for axis in axes]
     transposed = None
     if (original := region.transposed) and None not in in_axes[region.fixed :]:
-
-        def transposed(*flat: Array) -> list:
-            mapped = in_axes[: region.fixed] + [0] * (len(flat) - region.fixed)
-            return jax.vmap(original, mapped)(*flat)
+        transposed = jax.vmap(original, (tuple(in_axes[: region.fixed]), 0))
 
     fun = jax.vmap(region.traced, in_axes)
     results = region.derive(fun, transposed=transposed, fixed=region.fixed)(*args)
@@ -230,9 +240,13 @@ def _transpose(cotangents: Sequence, *args: PyTree, region: Region, **_: object)
     nothing = [None] * len(args)
     if not live:
         return nothing
-    if region.transposed:
-        given = (*args[: region.fixed], *map(ad.instantiate_zeros, cotangents))
-        found = region.derive(region.transposed)(*given)
+    if (own := region.transposed) is not None:
+
+        def by_own(*flat: Array) -> list:
+            given = replaced([None] * len(cotangents), live, flat[region.fixed :])
+            return own(flat[: region.fixed], given)
+
+        found = region.derive(by_own)(*args[: region.fixed], *(cotangents[j] for j in live))
         return replaced(nothing, places, [found[i - region.fixed] for i in places])
     shapes = [_shape_of(args[i].aval) for i in places]
 
@@ -244,8 +258,11 @@ def _transpose(cotangents: Sequence, *args: PyTree, region: Region, **_: object)
 
         return list(jax.linear_transpose(linear, *shapes)(list(flat[len(known) :])))
 
-    found = region.derive(transposed)(*(args[i] for i in known), *(cotangents[j] for j in live))
-    return replaced(nothing, places, found)
+    # `linear_transpose` writes zeros out, and the rules before this one would then work on them.
+    backward = region.derive(transposed)
+    given = [*(args[i] for i in known), *(cotangents[j] for j in live)]
+    pairs = zip(backward(*given), backward.depend_on_last(len(live), given), strict=True)
+    return replaced(nothing, places, [c if is_reached else None for c, is_reached in pairs])
 
 
 batching.primitive_batchers[_region_p] = _batch

@@ -14,6 +14,7 @@ from .._jax.float64 import in_float64
 from .._jax.records import PyTree, Tree
 from .interface import Pass
 from .portable import cholesky, householder, score, semidefinite, sorting, sums, windows
+from .results import Fixed, Terms
 from .tolerances import Tolerances
 
 
@@ -26,18 +27,25 @@ def _even_under_vmap(in_tiles: Callable[..., Tree]) -> Callable[..., Tree]:
     return run
 
 
+def _unless_given_by_row(
+    reference: Callable[..., Tree], rows: Rows, at: Fixed, given: Terms
+) -> Tree:
+    if given.fitted is None and given.squared_lengths is None:
+        return tiling.assemble_rows(reference, rows, at, given)
+    return reference(rows, at, given)
+
+
 moments = Pass(sums.moments, in_tiles=tiling.sum_rows)
 totals = Pass(sums.totals, differentiable=True)
 sandwich_meat = Pass(
     sums.sandwich_meat, in_tiles=_even_under_vmap(tiling.sum_rows), differentiable=True
 )
-projections = Pass(
-    sums.projections, in_tiles=_even_under_vmap(tiling.assemble_rows), differentiable=True
+projections = Pass(sums.projections, in_tiles=_even_under_vmap(tiling.assemble_rows))
+times = Pass(sums.times, in_tiles=_even_under_vmap(tiling.assemble_rows), differentiable=True)
+transpose_times = Pass(
+    sums.transpose_times, in_tiles=_even_under_vmap(tiling.sum_rows), differentiable=True
 )
-row_cotangents = Pass(score.row_cotangents, in_tiles=tiling.assemble_rows, differentiable=True)
-squares_cotangents = Pass(
-    score.squares_cotangents, in_tiles=tiling.assemble_rows, differentiable=True
-)
+row_cotangents = Pass(score.row_cotangents, in_tiles=_unless_given_by_row, differentiable=True)
 pivoted_qr = Pass(householder.pivoted_qr)
 sort_ids = Pass(sorting.sort_ids)
 queue = Pass(sorting.queue)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from .._core.layouts import dense
@@ -59,16 +60,35 @@ class Queue(NamedTuple):
     length: Array
 
 
-class ScoreCotangents(NamedTuple):
-    """The backward pass finds the gradient of u'·X'W(y − Xβ) + h'·X'·(WXt), with WXt held fixed.
+class Fixed(NamedTuple):
+    """What is held fixed while the rows change."""
 
-    Each is (..., P, k). The second term is zero at full rank.
-    """
+    coef: Array  # β, (..., P, k)
+    t: Array | None = None  # (..., P, k); zero at full rank
+    B: Array | None = None  # (..., P, m)
+    rank_mask: Array | None = None  # the columns of B that form F
 
-    coef: Array
-    u: Array
-    t: Array
-    h: Array
+
+class Terms(NamedTuple):
+    """Tangents or cotangents of all that a fit takes from its rows. None stands for zero."""
+
+    score: Array | None = None  # of X'W(y − Xβ)
+    null: Array | None = None  # of X'·(WXt), with WXt held fixed
+    squares: Array | None = None  # of Σ w (y − x'β)², (..., k)
+    gram: Array | None = None  # of X'WX·B
+    squared_lengths: Array | None = None  # and these two as in `Projections`
+    fitted: Array | None = None
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset(name for name, term in self._asdict().items() if term is not None)
+
+
+def score_states(at: Fixed, given: Terms) -> tuple[Array, ...]:
+    """β, the score's cotangent, t and the null term's cotangent, with zeros written out."""
+    states = at.coef, given.score, at.t, given.null
+    zeros = jnp.zeros((*(1,) * (at.coef.ndim - 2), *at.coef.shape[-2:]))
+    return tuple(zeros if state is None else state for state in states)
 
 
 class RowTangents(NamedTuple):

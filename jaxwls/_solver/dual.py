@@ -20,7 +20,7 @@ from .._core.batches import concatenate, gather, scatter
 from .._core.layouts import Transposed, dense
 from .._core.masking import divide, finite, masked, masked_columns
 from .._core.problem import Problem, rank_tolerance
-from .._core.rows import Rows
+from .._core.rows import Rows, design_only
 from .._core.solution import Block, DualSolution, Solved, Subspace, coefficients_only, invalidated
 from .._jax import backends
 from .._jax.float64 import to_float64
@@ -93,10 +93,11 @@ def _span(
         picked_columns = gather(picked, clean.mT).mT * scales[..., None, :]
         S = jnp.where(scatter(picked, jnp.ones_like(picked), p) > 0, 0, S)
 
-    no_target = jnp.zeros((*(1,) * len(own), p, 1), jnp.float32)
     # Under a ridge, what looks like rounding noise in the rows still moves the solution.
     tolerance = jnp.where(ridge[..., 0] > 0, rank_tolerance(jnp.float64), problem.rank_tolerance)
-    transposed = Problem(Rows(Transposed(X, live), no_target, S), tolerance, dtype=problem.dtype)
+    transposed = Problem(
+        design_only(Transposed(X, live)).replace(w=S), tolerance, dtype=problem.dtype
+    )
     found = primal.solve_completely(transposed, fast_path_only)
     F = masked_columns(found.rank_mask, found.inverse_factor)
     columns = masked_columns(found.rank_mask, invert(found.inverse_factor).mT)
@@ -159,12 +160,14 @@ def _solve_reduced(
 
 
 def _lift(rows: Rows, subspace: Subspace, z: Array) -> Array:
-    """Coefficients from reduced coordinates. X'·v is a cross moment, so X is read as it lies."""
+    """Coefficients from reduced coordinates."""
     first, blocks, slopes = int(rows.ones), subspace.blocks, jnp.zeros(())
     parts = jnp.split(z[..., first:, :], 2 * len(blocks), -2)
     for block, span, picks in zip(blocks, parts, parts[len(blocks) :], strict=False):
-        product = passes.moments(Rows(block.factor @ span, rows.X, subspace.live), None, None).cross
-        slopes += block.S[..., None] * product.mT
+        dual_coef = passes.times(design_only(block.factor), span)
+        slopes += block.S[..., None] * passes.transpose_times(
+            Rows(rows.X, dual_coef, subspace.live), None
+        )
         slopes += scatter(block.picked, block.scales[..., None] * picks, rows.X.shape[-1])
     return jnp.concatenate([z[..., :first, :], slopes], -2)
 
@@ -176,13 +179,12 @@ def apply_inverse(
 
     Halfway, v is in the coordinates of the reduced factor. That is returned too, and gains `extra`.
     """
-    first, transposed = int(rows.ones), Transposed(dense(rows.X), subspace.live)
+    first, design = int(rows.ones), design_only(rows.X, subspace.live)
     constant, v = v[..., :first, :], v[..., first:, :]
     spans, picks, within, outside = [], [], [], jnp.zeros(())
     for block in subspace.blocks:
         scaled = block.S[..., None] * v
-        product = passes.moments(Rows(scaled, transposed), None, None).cross
-        spans.append(block.factor.mT @ product.mT)
+        spans.append(passes.transpose_times(Rows(block.factor, passes.times(design, scaled)), None))
         picks.append(block.scales[..., None] * gather(block.picked, v))
         # Outside a block's span only the ridge acts; without one, all of that is null.
         gain = (to_float64(block.ridge == 0) if null else divide(1, block.ridge))[..., None]

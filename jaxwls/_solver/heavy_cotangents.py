@@ -13,7 +13,7 @@ from .._core.masking import divide
 from .._core.rows import Rows
 from .._core.solution import Complete
 from .._kernels import passes
-from .._kernels.results import RowTangents, ScoreCotangents, Wanted
+from .._kernels.results import Fixed, RowTangents, Terms, Wanted
 from .heavy_rows import spread_over_groups, taken
 
 
@@ -31,9 +31,9 @@ def applies(rows: Rows, solution: Complete, tangents: RowTangents) -> bool:
 
 
 def row_cotangents(
-    rows: Rows, solution: Complete, stacked: ScoreCotangents, wanted: Wanted
+    rows: Rows, solution: Complete, stacked: tuple[Array, ...], wanted: Wanted
 ) -> RowTangents:
-    """Below their first P entries, the `stacked` vectors hold −wr, wXu and wXt of those rows."""
+    """From the `stacked` β, u, t and h, which end in the heavy rows' −wr, wXu and wXt."""
     places = _places(solution)
     coef, u, t, h = (v[..., : rows.P, :] for v in stacked)
     multipliers, wXu, wXt, _ = (v[..., rows.P :, :] for v in stacked)
@@ -41,7 +41,7 @@ def row_cotangents(
     dX = matmul(wXt, h.mT) - matmul(multipliers, u.mT) - matmul(wXu, coef.mT)
     dw = -short_sum(divide(multipliers, w) * divide(wXu, w))
     of_heavy = RowTangents(dX[..., int(rows.ones) :], wXu, dw)
-    of_all = passes.row_cotangents(rows, ScoreCotangents(coef, u, t, h), wanted=wanted)
+    of_all = passes.row_cotangents(rows, Fixed(coef, t), Terms(score=u, null=h), wanted=wanted)
 
     def corrected(whole: Array | None, heavy: Array | None) -> Array | None:
         if whole is None or heavy is None:

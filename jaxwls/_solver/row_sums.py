@@ -10,66 +10,60 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.layouts import Layout, dense
+from .._core.batches import broadcast_batch, prepend_axes
 from .._core.linalg import matmul
 from .._core.rows import Rows
 from .._jax.autodiff import is_perturbed, perturbed
 from .._jax.batching import mapped_like_arguments
 from .._jax.float64 import in_float64, linear_map
+from .._jax.tiles import zeros_like_result
 from .._kernels import passes
 from .._kernels.portable import score as reference
-from .._kernels.results import Moments, RowTangents, ScoreCotangents, Wanted
+from .._kernels.results import Fixed, Moments, RowTangents, Terms, Wanted
 
 
 def row_tangents(change: Rows) -> RowTangents:
     return RowTangents(change.X, change.y, change.w)  # type: ignore[arg-type]
 
 
-def score_tangents(rows: Rows, tangents: RowTangents, coef: Array, t: Array) -> tuple[Array, Array]:
-    """That of X'W(y − Xβ), and that of X'·(WXt) with its second factor held fixed."""
-    if not is_perturbed(tangents):
-        return jnp.zeros_like(coef), jnp.zeros_like(coef)
+def term_tangents(rows: Rows, tangents: RowTangents, at: Fixed, *names: str) -> Terms:
+    """The terms with these `names`. However many have a cotangent, there is one backward pass."""
     wanted = Wanted.where(tangents)
 
-    def forward(fixed: tuple[Rows, Array, Array], tangents: RowTangents) -> tuple[Array, Array]:
-        return reference.score_tangents(*fixed, tangents)
+    def forward(fixed: tuple[Rows, Fixed], tangents: RowTangents) -> Terms:
+        return reference.term_tangents(*fixed, tangents, frozenset(names))
 
-    def backward(fixed: tuple[Rows, Array, Array], cotangents: tuple[Array, Array]) -> RowTangents:
-        (rows, coef, t), (u, h) = fixed, cotangents
-        return passes.row_cotangents(rows, ScoreCotangents(coef, u, t, h), wanted=wanted)
+    def backward(fixed: tuple[Rows, Fixed], given: Terms) -> RowTangents:
+        return passes.row_cotangents(*fixed, given, wanted=wanted)
 
-    return linear_map(forward, backward, (rows, coef, t), tangents)
-
-
-def squares_tangent(rows: Rows, tangents: RowTangents, coef: Array) -> Array:
-    """That of Σ w (y − x'β)², for each target."""
     if not is_perturbed(tangents):
-        return jnp.zeros_like(coef[..., 0, :])
-    wanted = Wanted.where(tangents)
-
-    def forward(fixed: tuple[Rows, Array], tangents: RowTangents) -> Array:
-        return reference.squares_tangent(*fixed, tangents)
-
-    def backward(fixed: tuple[Rows, Array], cotangent: Array) -> RowTangents:
-        return passes.squares_cotangents(*fixed, cotangent, wanted=wanted)
-
-    return linear_map(forward, backward, (rows, coef), tangents)
+        return zeros_like_result(lambda: forward((rows, at), tangents))
+    return linear_map(forward, backward, (rows, at), tangents, symbolic_zeros=True)
 
 
-def with_zero_targets(rows: Rows, count: int) -> Rows:
-    """X'WX·B is the score of such rows, at the coefficients −B."""
-    return rows.replace(y=jnp.zeros((*(1,) * rows.row_axis, rows.n, count), jnp.float32))
+def fitted_tangents(design: Rows, d_coef: Array) -> Array:
+    """Those of x'β at fixed rows. The `design` is as for `passes.times`."""
+
+    def backward(design: Rows, cotangent: Array) -> Array:
+        return passes.transpose_times(design.replace(y=cotangent), None)
+
+    d_coef = broadcast_batch(d_coef, design.batch_with(d_coef))
+    return linear_map(passes.times.reference, backward, design, d_coef)
 
 
-def gram_tangent(rows: Rows, tangents: RowTangents, B: Array) -> Array:
-    """That of X'WX, times B."""
+def length_tangents(design: Rows, F: Array, d_F: Array) -> Array:
+    """Those of ‖F'x‖² at fixed rows."""
 
-    def without_bad_y(w: Array | Layout | None) -> Array | None:
-        return None if w is None else jnp.where(jnp.isfinite(dense(rows.y)).all(-1), dense(w), 0)
+    def forward(fixed: tuple[Rows, Array], d_F: Array) -> Array:
+        design, F = fixed
+        return 2 * (passes.times.reference(design, F) * passes.times.reference(design, d_F)).sum(-1)
 
-    unfitted = with_zero_targets(rows, B.shape[-1]).replace(w=without_bad_y(rows.w))
-    tangents = RowTangents(tangents.X, None, without_bad_y(tangents.w))
-    return score_tangents(unfitted, tangents, -B, jnp.zeros_like(B))[0]
+    def backward(fixed: tuple[Rows, Array], cotangent: Array) -> Array:
+        design, F = fixed
+        return 2 * passes.transpose_times(design.replace(y=cotangent[..., None]), F)
+
+    d_F = broadcast_batch(d_F, design.batch_with(F, d_F))
+    return linear_map(forward, backward, (design, F), d_F)
 
 
 def _moments(rows: Rows, coef: Array | None) -> Moments:
@@ -95,26 +89,26 @@ def score(rows: Rows, coef: Array) -> Array:
 @mapped_like_arguments
 def gram(rows: Rows) -> Array:
     """X'WX"""
-    return _moments(rows, None).gram
+    return broadcast_batch(_moments(rows, None).gram, rows.batch)
 
 
 @functools.partial(squares.defjvp, symbolic_zeros=True)
 def _squares_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (rows, coef), (change, d_coef), value = primals, perturbed(tangents), squares(*primals)
-    tangent = jnp.zeros_like(value) + squares_tangent(rows, row_tangents(change), coef)
+    tangent = term_tangents(rows, row_tangents(change), Fixed(coef), "squares").squares
     return value, tangent if d_coef is None else tangent - 2 * (score(*primals) * d_coef).sum(-2)
 
 
 @functools.partial(score.defjvp, symbolic_zeros=True)
 def _score_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (rows, coef), (change, d_coef), value = primals, perturbed(tangents), score(*primals)
-    of_rows = score_tangents(rows, row_tangents(change), coef, jnp.zeros_like(coef))[0]
-    tangent = jnp.zeros_like(value) + of_rows
+    tangent = term_tangents(rows, row_tangents(change), Fixed(coef), "score").score
     return value, tangent if d_coef is None else tangent - matmul(gram(rows), d_coef)
 
 
 @functools.partial(gram.defjvp, symbolic_zeros=True)
 def _gram_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (rows,), (change,), value = primals, perturbed(tangents), gram(*primals)
-    identity = jnp.broadcast_to(jnp.eye(rows.P), value.shape)
-    return value, gram_tangent(rows, row_tangents(change), identity)
+    at = prepend_axes(Fixed(jnp.zeros((rows.P, rows.k)), B=jnp.eye(rows.P)), rows.row_axis)
+    tangent = term_tangents(rows, row_tangents(change), at, "gram").gram
+    return broadcast_batch((value, tangent), rows.batch)

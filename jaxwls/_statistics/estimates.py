@@ -15,6 +15,7 @@ from .._jax.float64 import to_float64
 from .._jax.records import Record, static
 from .._kernels.results import Totals
 from .._solver import derivatives
+from .._solver.stacked import top_of
 from . import noise, sandwich
 from .influence import hat_trace
 from .output import Output, output_for
@@ -92,9 +93,11 @@ def estimate(
     totals, leftover = underlying or (totals_of(problem), 0)
     totals = jax.tree.map(lambda a: masked(output.valid, a), totals)
     nobs = totals.nobs if underlying else masked(output.valid, solution.nobs)
-    rss = masked(output.valid, derivatives.residual_sum(problem, solution) + leftover)
-    coef = derivatives.coefficients(problem, solution)
-    parameters = masked(output.valid, hat_trace(problem, solution))
+    has_factor = isinstance(solution, Solution) and (cov is not None or problem.ridge is not None)
+    found = derivatives.results(problem, solution, "rss", *["factor"] * has_factor)
+    rss = masked(output.valid, found.rss + leftover)
+    coef = derivatives.coefficients(problem, solution, found)
+    parameters = masked(output.valid, hat_trace(problem, solution, found))
     df_resid = jnp.maximum(nobs - parameters, 0) if problem.ridge is None else nobs - parameters
 
     constant = constant_column(problem, totals) != 0
@@ -109,10 +112,10 @@ def estimate(
     inverse_factor = rank_mask = robust = None
     if cov is not None:
         assert isinstance(solution, Solution)
-        inverse_factor = split(derivatives.inverse_factor(problem, solution), problem.dtype)
+        inverse_factor = split(top_of(problem, found.factor), problem.dtype)
         rank_mask = jnp.broadcast_to(solution.rank_mask, (*batch, problem.rows.P))
         if cov != "classical":
-            sums, is_defined, df_test = sandwich.meat(problem, solution, cov, nobs, df_resid)
+            sums, is_defined, df_test = sandwich.meat(problem, solution, found, cov, nobs, df_resid)
             meat = masked(is_defined, divide(sums, rss[..., None, None]), jnp.nan)
             robust = Robust(split(meat, problem.dtype), output.for_all_targets(df_test))
     return Estimates(

@@ -6,19 +6,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core.batches import overwrite
-from .._core.groups import ungrouped
 from .._core.layouts import dense
 from .._core.masking import divide, finite, root
 from .._core.problem import Problem
-from .._core.solution import Complete, DualSolution
+from .._core.solution import Complete, DualSolution, Solution
 from .._jax.autodiff import accelerated
 from .._jax.float64 import to_float64
-from .._kernels import passes
 from .._kernels.portable.sums import fitted_values
 from .._kernels.tolerances import LEAST_ONE_MINUS_LEVERAGE, ROUNDING, growth
 from .._solver import derivatives
-from .._solver.derivatives import HeavyFit
+from .._solver.derivatives import Results
+from .._solver.heavy_fit import HeavyFit, heavy_fit
 from .._solver.heavy_rows import NO_ROW
+from .._solver.inverse import apply_inverse
+from .._solver.stacked import top_of
 from .noise import rss_of_exact_fit
 from .totals import totals_of
 
@@ -47,41 +48,41 @@ def _stored_lengths(problem: Problem, solution: DualSolution) -> Array:
 
 def _computed_lengths(problem: Problem, solution: DualSolution) -> Array:
     X = problem.rows.cleaned()[0]
-    return (X * derivatives.apply_inverse(problem, solution, X.mT).mT).sum(-1)
+    return (X * apply_inverse(problem, solution, X.mT).mT).sum(-1)
 
 
-def _nearly_exact_rows(problem: Problem, solution: Complete) -> HeavyFit | None:
+def _nearly_exact_rows(problem: Problem, solution: Complete, found: Results) -> HeavyFit | None:
     """The heavy rows, but for those whose leverage is so small that 1 − h would lose it."""
-    if (heavy := derivatives.heavy_fit(problem, solution)) is None:
+    if (heavy := heavy_fit(problem, solution, found)) is None:
         return None
     return heavy._replace(places=jnp.where(heavy.one_minus_leverage < 0.9, heavy.places, NO_ROW))
 
 
-def _leverage_and_fitted(problem: Problem, solution: Complete) -> tuple[Array, Array]:
-    """The fitted values are NaN where x is not finite. Groups come back `ungrouped`."""
-    rows, coef = problem.rows, derivatives.coefficients(problem, solution)
-    if isinstance(solution, DualSolution):
-        lengths = accelerated(_stored_lengths, _computed_lengths, problem, solution)
-        fitted = fitted_values(rows, coef)
-    else:
-        rows, F, coef = ungrouped(rows, derivatives.range_factor(problem, solution), coef)
-        lengths, fitted = passes.projections(rows.replace(w=None), F, coef)
-    w = rows.weights()
+def _leverage_and_fitted(
+    problem: Problem, solution: Complete, found: Results, heavy: HeavyFit | None
+) -> tuple[Array, Array]:
+    """The fitted values are NaN where x is not finite."""
+    rows, w = problem.rows, problem.rows.weights()
+    lengths, fitted = found.projections or (
+        accelerated(_stored_lengths, _computed_lengths, problem, solution),
+        fitted_values(rows, top_of(problem, found.unknowns)),
+    )
     is_fine = jnp.isfinite(fitted[..., 0]) & jnp.isfinite(dense(rows.y)).all(-1) & jnp.isfinite(w)
     leverage = jnp.where(is_fine, w, 0) * jnp.where(is_fine, lengths, 0)
-    if (heavy := _nearly_exact_rows(problem, solution)) is not None:
+    if heavy is not None:
         leverage = overwrite(heavy.places, 1 - heavy.one_minus_leverage, leverage)
     return leverage, fitted
 
 
-def hat_trace(problem: Problem, solution: Complete) -> Array:
+def hat_trace(problem: Problem, solution: Complete, found: Results) -> Array:
     """The effective number of parameters."""
     rank = to_float64(solution.rank_mask.sum(-1))
     if problem.ridge is None:
         return rank
     if isinstance(solution, DualSolution):
-        return _leverage_and_fitted(problem, solution)[0].sum(-1)
-    variances = (derivatives.range_factor(problem, solution) ** 2).sum(-1)
+        heavy = _nearly_exact_rows(problem, solution, found)
+        return _leverage_and_fitted(problem, solution, found, heavy)[0].sum(-1)
+    variances = (derivatives.range_factor(problem, solution, found) ** 2).sum(-1)
     return rank - (finite(problem.ridge_diagonal()) * variances).sum(-1)
 
 
@@ -89,9 +90,10 @@ def influence(problem: Problem, solution: Complete) -> Influence:
     def in_float64(problem: Problem, solution: Complete) -> Influence:
         # Where leverage is near 1 the terms of a gradient cancel, so they must add in float64.
         ridge = None if problem.ridge is None else to_float64(problem.ridge)
-        return _influence(
-            problem.replace(rows=problem.rows.map_rows(to_float64), ridge=ridge), solution
-        )
+        rows = problem.rows.map_rows(to_float64)
+        if isinstance(solution, Solution) and solution.heavy is None:  # one pass adds all of dX
+            rows = rows.replace(X=problem.rows.X)
+        return _influence(problem.replace(rows=rows, ridge=ridge), solution)
 
     return accelerated(_influence, in_float64, problem, solution)
 
@@ -105,17 +107,19 @@ def _least_rss_share(problem: Problem, solution: Complete) -> Array:
 
 
 def _influence(problem: Problem, solution: Complete) -> Influence:
-    parameters = hat_trace(problem, solution)[..., None, None]
-    coef = derivatives.coefficients(problem, solution)
-    leverage, fitted = _leverage_and_fitted(problem, solution)
+    of_primal = ("factor", "projections") if isinstance(solution, Solution) else ()
+    found = derivatives.results(problem, solution, "rss", *of_primal)
+    parameters = hat_trace(problem, solution, found)[..., None, None]
+    coef, heavy = top_of(problem, found.unknowns), _nearly_exact_rows(problem, solution, found)
+    leverage, fitted = _leverage_and_fitted(problem, solution, found, heavy)
     residuals, one_minus_h = problem.rows.targets() - fitted, 1 - leverage
-    if (heavy := _nearly_exact_rows(problem, solution)) is not None:
+    if heavy is not None:
         residuals = overwrite(heavy.places, heavy.residuals, residuals)
         one_minus_h = overwrite(heavy.places, heavy.one_minus_leverage, one_minus_h)
     is_known, w = jnp.isfinite(residuals), problem.rows.weights()[..., None]
     is_present = is_known & (w > 0) & jnp.isfinite(w)
     e, w, h = jnp.where(is_known, residuals, 0), jnp.where(is_present, w, 1), leverage[..., None]
-    rss = derivatives.residual_sum(problem, solution)[..., None, :]
+    rss = found.rss[..., None, :]
     df_resid = solution.nobs[..., None, None] - parameters
 
     can_leave = one_minus_h[..., None] > LEAST_ONE_MINUS_LEVERAGE

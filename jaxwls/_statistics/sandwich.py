@@ -22,7 +22,10 @@ from .._jax.tiles import map_batch
 from .._kernels import passes
 from .._kernels.tolerances import LEAST_ONE_MINUS_LEVERAGE
 from .._solver import derivatives
+from .._solver.derivatives import Results
+from .._solver.heavy_fit import HeavyFit, heavy_fit, heavy_scores
 from .._solver.heavy_rows import spread_over_groups
+from .._solver.stacked import light_rows, top_of
 from . import dependent
 from .dependent import Fitted, KnownScores
 
@@ -48,17 +51,20 @@ class Meat(NamedTuple):
 
 
 def meat(
-    problem: Problem, solution: Solution, cov: Covariance, nobs: Array, df_resid: Array
+    problem: Problem,
+    solution: Solution,
+    found: Results,
+    cov: Covariance,
+    nobs: Array,
+    df_resid: Array,
 ) -> Meat:
-    F, coef = (
-        derivatives.range_factor(problem, solution),
-        derivatives.coefficients(problem, solution),
-    )
+    F, coef = derivatives.range_factor(problem, solution, found), top_of(problem, found.unknowns)
+    heavy = heavy_fit(problem, solution, found)
     if isinstance(cov, str):
-        light, power = derivatives.light_rows(problem, solution), HETEROSKEDASTIC[cov]
+        light, power = light_rows(problem, solution), HETEROSKEDASTIC[cov]
         sums, is_defined = _independent(Fitted(light, F, coef), power)
-        if (heavy := derivatives.heavy_fit(problem, solution)) is not None:
-            scores = derivatives.heavy_scores(problem, solution)
+        if heavy is not None:
+            scores = heavy_scores(problem, found, heavy)
             can_leave = heavy.one_minus_leverage > LEAST_ONE_MINUS_LEVERAGE
             factors = 1 / jnp.where(can_leave, heavy.one_minus_leverage, 1) ** power
             sums += jnp.einsum("...nki,...nkj->...kij", factors[..., None, None] * scores, scores)
@@ -67,7 +73,7 @@ def meat(
             sums = _scaled(sums, divide(nobs, df_resid))
         return Meat(sums, is_defined & (df_resid > 0), df_resid)
 
-    fitted = Fitted(problem.rows.dense(), F, coef, _known_scores(problem, solution))
+    fitted = Fitted(problem.rows.dense(), F, coef, heavy and _known_scores(problem, found, heavy))
     if isinstance(cov, Autocorrelated):
         return Meat(_dependent(fitted, cov)[0], df_resid > 0, df_resid)
 
@@ -82,11 +88,9 @@ def meat(
     return Meat(sums, (count > 1) & (df_resid > 0), jnp.maximum(count - 1, 0))
 
 
-def _known_scores(problem: Problem, solution: Solution) -> KnownScores | None:
-    if solution.heavy is None:
-        return None
-    rows, scores = problem.rows, derivatives.heavy_scores(problem, solution)
-    places, scores = (spread_over_groups(rows, a) for a in (solution.heavy.places, scores))
+def _known_scores(problem: Problem, found: Results, heavy: HeavyFit) -> KnownScores:
+    rows, scores = problem.rows, heavy_scores(problem, found, heavy)
+    places, scores = (spread_over_groups(rows, a) for a in (heavy.places, scores))
     count = places.shape[-1]
     numbers = jnp.broadcast_to(
         jnp.arange(1, count + 1, dtype=np.min_scalar_type(count)), places.shape

@@ -6,6 +6,7 @@ from . import (  # noqa: F401
     counting_sort,
     householder,
     moments,
+    products,
     projections,
     totals,
     windows,

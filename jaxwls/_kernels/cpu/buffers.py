@@ -6,7 +6,7 @@ Every buffer of a call has the same number of batch axes, each of full size or o
 from typing import NamedTuple
 
 from . import ffi_structs as ffi
-from .simd import Array, as_ints, as_words, inlined, jitable, skip, word
+from .simd import Array, Pointer, as_doubles, as_ints, as_words, inlined, jitable, skip, word
 
 
 class Buffer(NamedTuple):
@@ -70,3 +70,8 @@ def entry(buffer: Buffer, batch: Buffer, problem: int) -> Array:
     if buffer.size == 0:
         return 0, 0
     return skip(buffer.array, position(buffer, batch, problem) * buffer.size)
+
+
+@inlined
+def doubles_of(buffer: Buffer, batch: Buffer, problem: int) -> Pointer:
+    return as_doubles(entry(buffer, batch, problem)[0])

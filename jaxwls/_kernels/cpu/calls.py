@@ -7,12 +7,14 @@ returns `FINISHED` or `NO_MEMORY`. Its arguments are a named tuple, whose fields
 `launch` takes that tuple with arrays in it, and `unpack` gives the task the same with `Buffer`s.
 """
 
+import functools
 import itertools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -33,6 +35,7 @@ Call = TypeVar("Call", bound=tuple)
 
 # About 30 µs of work: enough to pay for waking a thread.
 CYCLES_PER_GRAIN = 100_000
+MOST_SPLITS = 32  # of a sum over the rows: each is an array that XLA then adds
 
 
 class Result(NamedTuple):
@@ -48,6 +51,11 @@ def split_count(problems: int, cycles: int) -> int:
     """
     wanted = 4 * (os.cpu_count() or 1) // max(problems, 1)
     return max(1, min(wanted, cycles // CYCLES_PER_GRAIN))
+
+
+def add_splits(sums: jax.Array, axis: int) -> jax.Array:
+    """XLA adds whole arrays much faster than it sums over an axis that is not the last."""
+    return functools.reduce(jnp.add, jnp.unstack(sums, axis=axis))
 
 
 def launch(

@@ -1,10 +1,8 @@
 """Moments alone, for problems so few or so large that their rows are split over the threads."""
 
-import functools
 import math
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
 from ..._core.rows import Rows
@@ -12,10 +10,12 @@ from .. import passes
 from ..results import Moments
 from .accumulate import PLAIN, PRECONDITIONED, RESIDUALS, SCORES, Spacing, accumulate, set_transform
 from .buffers import entry
-from .calls import Input, Output, Result, launch, split_count, unpack
+from .calls import MOST_SPLITS, Input, Output, Result, add_splits, launch, split_count, unpack
 from .handler import FINISHED, NO_MEMORY
+from .residuals import residual_moments
 from .row_buffers import (
     ANY_ROWS,
+    PLAIN_ROWS,
     RowArguments,
     cycles_per_row,
     open_rows,
@@ -27,7 +27,6 @@ from .simd import allocate, as_doubles, is_null, release
 from .tiles import carve, scratch_size, tile_shape
 
 LEAST_TARGETS_PER_CHUNK = 256  # and 8P, so that summing X'WX again for each chunk costs little
-MOST_SPLITS = 32  # each is an array that XLA then adds
 
 
 class Call(NamedTuple):
@@ -103,18 +102,16 @@ def _sums(rows: Rows, mode: int, F: Array | None, coef: Array | None) -> Moments
         nobs=Result((splits,)),
     )
     done = launch(add_moments, call, batch, cycles=cycles, parts=splits * chunks)
-
-    def total(parts: Array) -> Array:
-        # XLA adds whole arrays much faster than it sums over an axis that is not the last.
-        return functools.reduce(jnp.add, jnp.unstack(parts, axis=len(batch)))
-
-    return Moments(total(done.gram), total(done.cross), total(done.squares), total(done.nobs))
+    sums = done.gram, done.cross, done.squares, done.nobs
+    return Moments(*(add_splits(each, len(batch)) for each in sums))
 
 
 @passes.moments.kernel("cpu", understands=(*ANY_ROWS, "independent_targets"))
 def moments(rows: Rows, coef: Array | None, F: Array | None) -> Moments:
     if coef is None:
         return _sums(rows, PLAIN, None, None)
+    if F is None and rows.k == 1 and rows.features <= set(PLAIN_ROWS):
+        return residual_moments(rows, coef)
     return _sums(rows, RESIDUALS if F is None else PRECONDITIONED, F, coef)
 
 

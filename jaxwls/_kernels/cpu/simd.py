@@ -208,11 +208,7 @@ def store(b: Builder, pointer: Value, value: Value) -> None:
     b.store(emit_splat(b, value), b.bitcast(pointer, VECTOR.as_pointer()), align=8)
 
 
-@instruction(types.void)
-def transpose(b: Builder, block: Value) -> None:
-    """Transpose the square of `LANES` registers at `block`."""
-    places = [b.gep(block, [INT(i)]) for i in range(LANES)]
-    rows = [b.load(place) for place in places]
+def emit_transpose(b: Builder, rows: list[Value]) -> list[Value]:
     # Swap ever larger blocks across the diagonal. Each such shuffle is one instruction everywhere.
     for size in (1 << level for level in range(LANES.bit_length() - 1)):
         upper = [LANES + j - size if j & size else j for j in range(LANES)]
@@ -221,7 +217,14 @@ def transpose(b: Builder, block: Value) -> None:
             b.shuffle_vector(rows[i & ~size], rows[i | size], picks[bool(i & size)])
             for i in range(LANES)
         ]
-    for row, place in zip(rows, places, strict=True):
+    return rows
+
+
+@instruction(types.void)
+def transpose(b: Builder, block: Value) -> None:
+    """Transpose the square of `LANES` registers at `block`."""
+    places = [b.gep(block, [INT(i)]) for i in range(LANES)]
+    for row, place in zip(emit_transpose(b, [b.load(at) for at in places]), places, strict=True):
         b.store(row, place)
 
 

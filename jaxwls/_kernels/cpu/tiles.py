@@ -84,9 +84,15 @@ def tile_shape(ones: int, p: int, k: int) -> TileShape:
     return TileShape(ones, p, k, ones + p, padded(ones + p), stride, height)
 
 
+@inlined
+def tiles_size(L: TileShape) -> int:
+    """For a task that needs nothing P × P. Its own memory starts at `Scratch.transform`."""
+    return 3 * L.height + 2 * (L.height + 1) * L.stride + (LANES + 1) * LANES
+
+
 @jitable
 def scratch_size(L: TileShape) -> int:
-    return 3 * L.height + (2 * L.height + 3 + L.P + L.width) * L.stride + (LANES + 3) * LANES
+    return tiles_size(L) + (1 + L.P + L.width) * L.stride + 2 * LANES
 
 
 @jitable

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
 from ..._core.batches import broadcast_batch
 from ..._core.rows import Rows
 from ..._jax.float64 import in_float64
 from .. import passes
-from ..results import RowTangents, ScoreCotangents, Wanted
+from ..results import Fixed, RowTangents, Terms, Wanted, score_states
 from .launch import Launch
 from .operands import over_batch, row_arrays
 from .protocol import Sizes
@@ -35,7 +36,7 @@ def _schedule(p: int) -> Schedule:
     return Schedule(rows=min(1024 // padded, 128), width=width, warps=4)
 
 
-def _launch(rows: Rows, states: ScoreCotangents, wanted: Wanted) -> RowTangents:
+def _launch(rows: Rows, states: tuple[Array, ...], wanted: Wanted) -> RowTangents:
     """A cotangent for each problem of the batch, whether or not it shares the array."""
     p, batch = rows.X.shape[-1], rows.batch_with(*states)
     operands, schedule = over_batch(row_arrays(rows), batch), _schedule(p)
@@ -53,16 +54,17 @@ def _launch(rows: Rows, states: ScoreCotangents, wanted: Wanted) -> RowTangents:
     return RowTangents(*(a if on else None for a, on in zip(found, wanted, strict=True)))
 
 
-def _applies(rows: Rows, states: ScoreCotangents, *, wanted: Wanted) -> bool:
-    """Not if a gradient is a sum over problems that share an array."""
-    batch = rows.batch_with(*states)
+def _applies(rows: Rows, at: Fixed, given: Terms, *, wanted: Wanted) -> bool:
+    """To the coefficients' terms, unless a gradient is a sum over problems that share an array."""
+    batch = rows.batch_with(*at, *given)
     is_own = all(a.shape[: len(batch)] == batch for a in jax.tree.leaves(wanted.of(rows)))
     fits = rows.X.shape[-1] <= MOST_COLUMNS and rows.k <= MOST_TARGETS and rows.n <= MOST_ROWS
-    return is_own and fits
+    return is_own and fits and given.names <= {"score", "null"}
 
 
 @passes.row_cotangents.kernel("cuda", understands=("w", "ones"), applies=_applies)
-def row_cotangents(rows: Rows, states: ScoreCotangents, *, wanted: Wanted) -> RowTangents:
+def row_cotangents(rows: Rows, at: Fixed, given: Terms, *, wanted: Wanted) -> RowTangents:
+    states = score_states(at, given)
     # As a region that broadcasts, the launch can be mapped by `vmap`.
     found = in_float64(functools.partial(_launch, wanted=wanted), rows, states, broadcasts=True)
     return jax.tree.map(lambda a, like: a.astype(like.dtype), found, wanted.of(rows))

@@ -1,58 +1,53 @@
-"""How the score changes with the rows. A gradient spends its time in the transpose of that."""
+"""How a fit's terms change with the rows. A gradient spends its time in the transpose of that."""
 
 import functools
 
 import jax
 from jax import Array
 
+from ..._core.batches import broadcast_batch
 from ..._core.groups import summed, ungrouped
 from ..._core.linalg import matmul
+from ..._core.masking import masked_columns
 from ..._core.rows import Rows
 from ..._jax.autodiff import sparse_jvp
-from ..results import RowTangents, ScoreCotangents, Wanted
+from ..results import Fixed, RowTangents, Terms, Wanted
 
 
-def score_tangents(rows: Rows, coef: Array, t: Array, tangents: RowTangents) -> tuple[Array, Array]:
-    """The tangents of X'W(y − Xβ), and of X'·(WXt) with its second factor held fixed."""
+def term_tangents(rows: Rows, at: Fixed, tangents: RowTangents, names: frozenset[str]) -> Terms:
+    """The terms with these `names`. Those for each row are not for rows in groups."""
     X_fixed, _, w_fixed = ungrouped(rows)[0].cleaned()
 
-    def terms(moved: Rows, coef: Array, t: Array) -> tuple[Array, Array]:
+    def terms(moved: Rows, at: Fixed) -> Terms:
         X, y, w = moved.cleaned()
-        residuals = y - matmul(X, coef)
-        null_term = w_fixed[..., None] * matmul(X_fixed, t)
-        return matmul(X.mT, w[..., None] * residuals), matmul(X.mT, null_term)
+        fitted, w = matmul(X, at.coef), w[..., None]
+        formulas = {
+            "score": lambda: matmul(X.mT, w * (y - fitted)),
+            "null": lambda: matmul(X.mT, w_fixed[..., None] * matmul(X_fixed, at.t)),
+            "squares": lambda: (w * (y - fitted) ** 2).sum(-2),
+            "gram": lambda: matmul(X.mT, w * matmul(X, at.B)),
+            "squared_lengths": lambda: (matmul(X, masked_columns(at.rank_mask, at.B)) ** 2).sum(-1),
+            "fitted": lambda: fitted,
+        }
+        return Terms(**{name: formula() for name, formula in formulas.items() if name in names})
 
-    def of_data(X: Array, y: Array, w: Array | None) -> tuple[Array, Array]:
-        return summed(terms, rows.replace(X=X, y=y, w=w), coef, t)
+    def of_data(X: Array, y: Array, w: Array | None) -> Terms:
+        found = summed(terms, rows.replace(X=X, y=y, w=w), at)
+        return broadcast_batch(found, rows.batch_with(*at))
 
     return sparse_jvp(of_data, (rows.X, rows.y, rows.w), tuple(tangents))[1]
 
 
-def row_cotangents(rows: Rows, states: ScoreCotangents, *, wanted: Wanted) -> RowTangents:
-    """The transpose of `score_tangents`. With r = y − Xβ, that is
+def row_cotangents(rows: Rows, at: Fixed, given: Terms, *, wanted: Wanted) -> RowTangents:
+    """The transpose of `term_tangents`. With r = y − x'β, and u, h, s, U, a and c `given`:
 
-    dX = wr·u' − wXu·β' + wXt·h',   dy = wXu,   dw = r·Xu,
+        dx = wr·u − (w·x'u + 2swr − c)·β + w·x't·h + w·(UB' + BU')x + 2a·FF'x
+        dy = w·x'u + 2swr
+        dw = r·x'u + sr² + x'BU'x
 
-    summed over the problems that share an array, and zero on a row that is not finite.
+    These are summed over the targets and over the problems that share an array. All but the terms
+    in a and c are zero on a row that is not finite, and those two are where x is not.
     """
-    forward = functools.partial(score_tangents, rows, states.coef, states.t)
-    return jax.linear_transpose(forward, wanted.of(rows))((states.u, states.h))[0]
-
-
-def squares_tangent(rows: Rows, coef: Array, tangents: RowTangents) -> Array:
-    """The tangent of Σ w (y − x'β)²."""
-
-    def terms(moved: Rows, coef: Array) -> Array:
-        X, y, w = moved.cleaned()
-        return (w[..., None] * (y - matmul(X, coef)) ** 2).sum(-2)
-
-    def of_data(X: Array, y: Array, w: Array | None) -> Array:
-        return summed(terms, rows.replace(X=X, y=y, w=w), coef)
-
-    return sparse_jvp(of_data, (rows.X, rows.y, rows.w), tuple(tangents))[1]
-
-
-def squares_cotangents(rows: Rows, coef: Array, s: Array, *, wanted: Wanted) -> RowTangents:
-    """The transpose of that: dX = −2swr·β', dy = 2swr and dw = sr², summed in the same way."""
-    forward = functools.partial(squares_tangent, rows, coef)
-    return jax.linear_transpose(forward, wanted.of(rows))(s)[0]
+    at, given = broadcast_batch((at, given), rows.batch_with(*at, *given))
+    forward = functools.partial(term_tangents, rows, at, names=given.names)
+    return jax.linear_transpose(forward, wanted.of(rows))(given)[0]

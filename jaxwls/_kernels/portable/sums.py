@@ -72,6 +72,21 @@ def projections(rows: Rows, F: Array, coef: Array) -> Projections:
     return broadcast_batch(found, rows.batch_with(F, coef))
 
 
+def times(rows: Rows, v: Array) -> Array:
+    """X·v. Of the rows, only X counts, and w as a mask of 0 and 1."""
+    return broadcast_batch(matmul(_live_design(rows), v), rows.batch_with(v))
+
+
+def transpose_times(rows: Rows, F: Array | None) -> Array:
+    """X'y, or X'·diag(y)·X·F for one target. Again w is a mask, which hides y too."""
+    X, y = _live_design(rows), masked(rows.weights() > 0, rows.targets())
+    return broadcast_batch(matmul(X.mT, y if F is None else y * matmul(X, F)), rows.batch_with(F))
+
+
+def _live_design(rows: Rows) -> Array:
+    return rows.design() if rows.w is None else masked(rows.weights() > 0, rows.design())
+
+
 def sandwich_meat(rows: Rows, F: Array, coef: Array, *, power: int) -> Array:
     """Σ zz'·(w·r)² / (1 − w‖z‖²)^power, with z = F'x, for one target. NaN if that is 0/0."""
 
