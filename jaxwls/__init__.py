@@ -14,7 +14,10 @@ from ._api.rolling import rolling
 from ._api.solve import solve
 from ._api.stream import Stream
 from ._core.status import Status
+from ._inputs.pytorch.loading import load_with_torch as _load_with_torch
 from ._inputs.types import Array, ArrayLike
+
+_load_with_torch()
 
 __version__ = "0.1.0"
 

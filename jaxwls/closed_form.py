@@ -2,11 +2,13 @@
 
 from . import _model
 from ._api.likelihood import evaluate
+from ._inputs.pytorch.decorators import graph_node
 from ._inputs.types import Array, ArrayLike
 
 __all__ = ["hessian", "score"]
 
 
+@graph_node("closed_form.score")
 def score(
     coef: ArrayLike,
     X: ArrayLike,
@@ -30,6 +32,7 @@ def score(
     return evaluate(_model.score_formula, coef, X, y, w, dispersion)
 
 
+@graph_node("closed_form.hessian")
 def hessian(
     coef: ArrayLike,
     X: ArrayLike,

@@ -137,6 +137,15 @@ def test_torch_views_half_precision_and_later_edits(torch):
         jaxwls.solve(design, jnp.ones(10))
 
 
+def test_torch_tensors_without_plain_memory(torch):
+    design, targets = torch.tensor(X), torch.tensor(y)
+    negated = torch.complex(targets, -targets).conj().imag  # only a flag negates it
+    assert_near(jaxwls.solve(design, negated).numpy(), exact_coef(X, y), 1e-14)
+    assert_near(jaxwls.solve(design, y[::-1].copy()[::-1]).numpy(), exact_coef(X, y), 1e-14)
+    assert jaxwls.solve(design[:0], targets[:0]).tolist() == [0, 0]
+    design.untyped_storage().resize_(0)  # as FSDP does with a parameter that has been used
+
+
 def test_a_pinned_tensor_stays_on_the_cpu(torch, monkeypatch):
     design = torch.tensor(X)
     if torch.cuda.is_available():
@@ -147,11 +156,11 @@ def test_a_pinned_tensor_stays_on_the_cpu(torch, monkeypatch):
 
 
 def test_rocm_users_are_sent_to_jaxs_rocm_build(torch, monkeypatch):
-    from jaxwls._inputs import tensors
+    from jaxwls._inputs.pytorch import memory
 
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.raises(RuntimeError, match="ROCm build"):
-        tensors._start_jax.__wrapped__("cuda")
+        memory.start_jax.__wrapped__("cuda")
 
 
 @pytest.fixture

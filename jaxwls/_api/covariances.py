@@ -5,11 +5,13 @@ import dataclasses
 import jax
 
 from .._inputs.options import whole_number
+from .._inputs.pytorch.decorators import container
 from .._inputs.types import ArrayLike
 from .._jax.records import static
 from .._statistics.sandwich import HETEROSKEDASTIC
 
 
+@container
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cluster:

@@ -8,6 +8,7 @@ import jax
 from .. import _model
 from .._core.masking import divide
 from .._core.rows import Rows
+from .._inputs.pytorch.decorators import graph_node
 from .._inputs.types import Array, ArrayLike
 from .likelihood import evaluate
 
@@ -22,6 +23,7 @@ class DerivativeCheck(NamedTuple):
     ok: Array  # for each problem, whether both errors are below 1e-10
 
 
+@graph_node("check_derivatives", returns=DerivativeCheck)
 def check_derivatives(
     coef: ArrayLike,
     X: ArrayLike,

@@ -13,6 +13,7 @@ from .._inputs.dispatch import entry_point
 from .._inputs.kinds import owned
 from .._inputs.options import Form
 from .._inputs.problems import to_problem
+from .._inputs.pytorch.decorators import graph_node
 from .._inputs.types import Array, ArrayLike
 from .._solver.entry import with_solution
 from .._statistics.influence import influence
@@ -33,6 +34,7 @@ class Diagnostics(NamedTuple):
     cooks_distance: Array
 
 
+@graph_node("diagnostics", returns=Diagnostics)
 def diagnostics(
     X: ArrayLike,
     y: ArrayLike,

@@ -12,6 +12,7 @@ from .._inputs.arguments import Data
 from .._inputs.dispatch import entry_point
 from .._inputs.options import Form
 from .._inputs.problems import to_problem
+from .._inputs.pytorch.decorators import graph_break
 from .._inputs.types import ArrayLike
 from .._solver.entry import with_solution
 from .._statistics.estimates import Estimates, estimate
@@ -21,6 +22,7 @@ from .covariances import Cluster, NeweyWest
 from .fit_result import Fit
 
 
+@graph_break
 def fit(
     X: ArrayLike,
     y: ArrayLike,

@@ -11,6 +11,7 @@ from .._core.batches import prepend_axes
 from .._inputs import alignment, bad_values, shapes
 from .._inputs.dispatch import entry_point
 from .._inputs.kinds import Accepted, accept, is_known, owned, to_host
+from .._inputs.pytorch.decorators import container, graph_break
 from .._inputs.types import Array, ArrayLike
 from .._jax.double_float import ready_for_float32
 from .._jax.float64 import in_float64
@@ -21,6 +22,7 @@ from . import fit_text
 INTERVALS = inference.conf_int, inference.mean_interval, inference.observation_interval
 
 
+@container
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Fit:
@@ -191,6 +193,7 @@ class Fit:
             return self._compute(inference.mean_interval, X, None, level)
         return self._compute(inference.observation_interval, X, w, level)
 
+    @graph_break
     def summary(self) -> str:
         """Describe the fit.
 
@@ -203,9 +206,11 @@ class Fit:
         """
         return fit_text.summary(self._estimates, self._names, self._compute)
 
+    @graph_break
     def __repr__(self) -> str:
         return fit_text.compact(self._estimates)
 
+    @graph_break
     def __getitem__(self, index: object) -> "Fit":
         parts, batch = index if isinstance(index, tuple) else (index,), tuple(self.status.shape)
         groups = None
@@ -242,6 +247,7 @@ class Fit:
     def tree_unflatten(cls, labels: tuple, children: tuple[Estimates]) -> "Fit":
         return cls(children[0], *labels)
 
+    @graph_break
     def _compute(
         self,
         statistic: Callable,

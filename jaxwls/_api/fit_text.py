@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from .._core.status import Status
-from .._inputs.kinds import to_host
+from .._inputs.kinds import is_known, to_host
 from .._inputs.types import Array
 from .._statistics import inference
 from .._statistics.estimates import Estimates
@@ -31,7 +31,8 @@ def _counts(status: np.ndarray) -> str:
 
 
 def compact(fit: Estimates) -> str:
-    if isinstance(fit.status, jax.core.Tracer) or not hasattr(fit.status, "__array__"):
+    is_traced = isinstance(fit.status, jax.core.Tracer) or not is_known(fit.status)
+    if is_traced or not hasattr(fit.status, "__array__"):
         return f"Fit(coef={fit.coef.high!r})"
     status = to_host(fit.status)
     if status.ndim:

@@ -11,6 +11,7 @@ from .._inputs.dispatch import entry_point
 from .._inputs.kinds import owned
 from .._inputs.options import Form
 from .._inputs.problems import result_dtype, to_problem
+from .._inputs.pytorch.decorators import graph_break
 from .._inputs.types import Array, ArrayLike
 from .fit_result import Fit
 
@@ -29,6 +30,7 @@ class VarianceFit(NamedTuple):
     converged: Array
 
 
+@graph_break
 def fit_variance(
     X: ArrayLike,
     y: ArrayLike,

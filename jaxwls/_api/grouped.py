@@ -1,12 +1,14 @@
 """`grouped`: a fit for each group of rows."""
 
 from .._inputs import arguments, labels, options
+from .._inputs.pytorch.decorators import graph_break
 from .._inputs.types import ArrayLike
 from .covariances import Cluster, NeweyWest
 from .fit import checked_fit
 from .fit_result import Fit
 
 
+@graph_break
 def grouped(
     X: ArrayLike,
     y: ArrayLike,

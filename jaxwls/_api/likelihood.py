@@ -16,6 +16,7 @@ from .._inputs.dispatch import entry_point
 from .._inputs.kinds import accept, owned
 from .._inputs.options import Form
 from .._inputs.problems import result_dtype, to_problem
+from .._inputs.pytorch.decorators import graph_node
 from .._inputs.types import Array, ArrayLike
 from .._jax.autodiff import tangent_only
 from .._jax.float64 import in_float64, to_float64
@@ -23,6 +24,7 @@ from .._jax.records import PyTree
 from .._solver import row_sums
 
 
+@graph_node("log_likelihood")
 def log_likelihood(
     coef: ArrayLike,
     X: ArrayLike,
@@ -48,6 +50,7 @@ def log_likelihood(
     return evaluate(_model.log_likelihood, coef, X, y, w, dispersion)
 
 
+@graph_node("score")
 def score(
     coef: ArrayLike,
     X: ArrayLike,
@@ -71,6 +74,7 @@ def score(
     return evaluate(_model.score, coef, X, y, w, dispersion)
 
 
+@graph_node("hessian")
 def hessian(
     coef: ArrayLike,
     X: ArrayLike,

@@ -11,11 +11,13 @@ from .._inputs.dispatch import entry_point
 from .._inputs.kinds import accept
 from .._inputs.options import Form
 from .._inputs.problems import to_problem
+from .._inputs.pytorch.decorators import graph_break
 from .._inputs.types import ArrayLike
 from . import covariances
 from .fit_result import Fit
 
 
+@graph_break
 def rolling(
     X: ArrayLike,
     y: ArrayLike,

@@ -13,6 +13,7 @@ from .._inputs.dispatch import entry_point
 from .._inputs.kinds import owned
 from .._inputs.options import Form
 from .._inputs.problems import to_problem
+from .._inputs.pytorch.decorators import graph_node
 from .._inputs.types import Array, ArrayLike
 from .._solver import derivatives
 from .._solver.entry import with_solution
@@ -47,6 +48,7 @@ def solve(
 ) -> tuple[Array, Array]: ...
 
 
+@graph_node("solve")
 def solve(
     X: ArrayLike,
     y: ArrayLike,
@@ -71,7 +73,8 @@ def solve(
         intercept: also fit an unpenalised constant, which comes first in the result.
         multi_target: y has a last axis of targets that share X and w.
         check: raise on a negative weight or ridge, or a value that is not finite. If False, and
-            always under `jit` and `vmap`, such a problem gets NaN and `Status.INVALID_INPUT`.
+            always under `jit`, `vmap` and `torch.compile`, such a problem gets NaN and
+            `Status.INVALID_INPUT`.
         return_status: return `(coef, status)`.
 
     Returns:

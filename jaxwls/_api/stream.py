@@ -12,15 +12,16 @@ from .._inputs import alignment, arguments, bad_values, eager, options, shapes
 from .._inputs.alignment import Names
 from .._inputs.arguments import Data
 from .._inputs.dispatch import entry_point
-from .._inputs.kinds import is_true
 from .._inputs.options import Form
 from .._inputs.problems import to_problem
+from .._inputs.pytorch.decorators import container, graph_break
 from .._inputs.types import ArrayLike
 from .._jax.records import static
 from . import covariances
 from .fit_result import Fit
 
 
+@container
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Stream:
@@ -41,6 +42,7 @@ class Stream:
     _target_names: Names = static(None)
 
     @classmethod
+    @graph_break
     def empty(
         cls,
         p: int,
@@ -67,6 +69,7 @@ class Stream:
         k = 1 if num_targets is None else options.whole_number("num_targets", num_targets, 1)
         return cls(streaming.empty(P, k, form.intercept, batch_shape), form)
 
+    @graph_break
     def update(
         self, X: ArrayLike, y: ArrayLike, w: ArrayLike | None = None, *, check: bool = True
     ) -> "Stream":
@@ -92,6 +95,7 @@ class Stream:
         bad_values.check(check, failed, given, self._form)
         return Stream(state, self._form, names, target_names)
 
+    @graph_break
     def merge(self, other: "Stream") -> "Stream":
         """Combine two streams, such as those of two workers.
 
@@ -114,6 +118,7 @@ class Stream:
         target_names = alignment.same_names(other._target_names, self._target_names)
         return Stream(_merge(self._state, other._state), self._form, names, target_names)
 
+    @graph_break
     def fit(
         self, *, ridge: ArrayLike = 0.0, cov: str | None = "classical", check: bool = True
     ) -> Fit:
@@ -135,7 +140,7 @@ class Stream:
             covariances.checked_without_rows(cov, "a Stream"),
         )
         estimates, failed = _fit(self._state, accepted, form=self._form, cov=cov)
-        if options.flag("check", check) and is_true(failed):
+        if bad_values.must_raise(check, failed):
             bad_values.require("ridge", accepted, "finite and not negative", bad_values.is_weight)
             raise ValueError(
                 "an unchecked update gave this stream a negative weight or a value that is not "

@@ -37,7 +37,7 @@ def _own_names(value: Any) -> Names:
 
 
 def column_names(value: object) -> Names:
-    if isinstance(value, frames.PLAIN):
+    if frames.is_plain(value):
         return None
     known = None
     for member in _members(value):
@@ -47,6 +47,8 @@ def column_names(value: object) -> Names:
 
 def labelled_entries(value: Any) -> Names:
     """The labels of a series that has one entry for each column of a frame."""
+    if frames.is_plain(value):
+        return None
     index = _row_index(value, -1) if len(getattr(value, "shape", ())) == 1 else None
     return None if index is None or index.dtype.kind == "i" else tuple(map(str, index))
 
@@ -94,7 +96,7 @@ def _agree(a_name: str, a: Any, b_name: str, b: Any) -> bool:
 def check_rows(arguments: dict[str, Any]) -> None:
     labelled = {}
     for name, value in arguments.items():
-        if isinstance(value, frames.PLAIN):
+        if frames.is_plain(value):
             continue
         members = _members(value)
         if all(hasattr(member, "iloc") or _is_xarray(member) for member in members):

@@ -10,9 +10,10 @@ from jax import Array
 from .._core.rows import Rows
 from .arguments import Data
 from .dispatch import entry_point
-from .kinds import Accepted, is_known, is_true, to_host
+from .kinds import Accepted, is_known, is_tensor, is_true, to_host
 from .options import Form, flag
 from .problems import to_problem
+from .pytorch import loading
 
 ADVICE = "Pass check=False to get NaN and Status.INVALID_INPUT for that problem alone."
 NOT_FINITE = "is not finite (NaN, infinite or missing)"
@@ -79,9 +80,18 @@ def _search(given: Data, *, form: Form, rule: Rule) -> tuple[Array, Array]:
     return broken.any(), index if given.groups is None else jnp.delete(index, -2)
 
 
+def _is_checked(array: Accepted) -> bool:
+    """Under `torch.compile` no call raises, whether it is inside a graph or between two."""
+    return is_known(array) and not (is_tensor(array) and loading.tracing.is_between_graphs.get())
+
+
+def must_raise(wanted: bool, failed: Accepted) -> bool:
+    """Whether the user wants checks and `failed` is known to be true."""
+    return flag("check", wanted) and _is_checked(failed) and is_true(failed)
+
+
 def check(wanted: bool, failed: Accepted, given: Data, form: Form) -> None:
-    """Raise if the user wants checks and `failed` is known to be true."""
-    if not (flag("check", wanted) and is_true(failed)):
+    if not must_raise(wanted, failed):
         return
     for rule in RULES:
         if (argument := getattr(given, rule.argument)) is None:
@@ -110,7 +120,7 @@ def require(
     name: str, values: Accepted, expected: str, holds: Callable[[np.ndarray], np.ndarray]
 ) -> None:
     """Raise if a small argument is known to break a rule."""
-    if values is None or not is_known(values):
+    if values is None or not _is_checked(values):
         return
     values = to_host(values)
     if not (fine := holds(values)).all():

@@ -11,6 +11,7 @@ from .._jax.double_float import ready_for_float32
 from .._jax.records import PyTree
 from . import forking, host_data, meshes
 from .kinds import is_tensor, to_host
+from .pytorch import loading
 
 
 def entry_point(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -31,9 +32,7 @@ def entry_point(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
         if any(map(is_tensor, others)):
             if has_jax:
                 raise TypeError("got both JAX arrays and PyTorch tensors; convert to one kind")
-            from . import tensors
-
-            return tensors.call(jitted, args, static)
+            return loading.calls.call_entry(jitted, args, static)
         if has_jax:
             if others and not jax.enable_x64.value:
                 args = host_data.pack(ready_for_float32(args))

@@ -8,15 +8,19 @@ import numpy as np
 from narwhals import dependencies
 
 from .._core.problem import rank_tolerance
+from .pytorch.loading import is_tensor
 
 Frame = nw.DataFrame | nw.Series
-# The usual arguments. They carry no labels, and looking for some would slow a small call.
-PLAIN = type(None), np.ndarray, float, jax.Array
+
+
+def is_plain(value: object) -> bool:
+    """The usual arguments. They carry no labels, and looking for some would slow a small call."""
+    return value is None or is_tensor(value) or isinstance(value, (np.ndarray, float, jax.Array))
 
 
 def read(value: Any) -> Frame | None:
     """None for what is neither a frame nor a column."""
-    if isinstance(value, (*PLAIN, list, tuple)):
+    if is_plain(value) or isinstance(value, list | tuple):
         return None
     pandas, arrow = dependencies.get_pandas(), dependencies.get_pyarrow()
     if pandas and isinstance(value, pandas.Index):
@@ -43,7 +47,7 @@ def _is_narrow(dtype: nw.dtypes.DType) -> bool:
 
 def coarse_tolerance(value: object) -> float | None:
     """The rank tolerance of a frame with a float32 column, whose rounding a wider dtype hides."""
-    if isinstance(value, PLAIN):
+    if is_plain(value):
         return None
     if isinstance(value, list | tuple):
         return max(

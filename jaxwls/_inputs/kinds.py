@@ -1,6 +1,5 @@
 """Tell the kinds of array apart, and turn what users hold into one of them."""
 
-import sys
 from typing import Any, TypeAlias
 
 import jax
@@ -9,15 +8,12 @@ import numpy as np
 
 from .._jax.records import Tree
 from . import alignment, frames
+from .pytorch import loading
+from .pytorch.loading import is_tensor
 
 # What `accept` gives: a JAX array or tracer, a NumPy array, a tensor, a float or None. Inside an
 # entry point it is a JAX array. No one static type follows a value through both.
 Accepted: TypeAlias = Any
-
-
-def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def _holds_more_than_values(value: object) -> bool:
@@ -65,12 +61,14 @@ def accept(**arguments: object) -> list[Accepted]:
 
 def is_known(array: Accepted) -> bool:
     """Whether the values are at hand: under `grad` they are, under `jit` and `vmap` not."""
+    if is_tensor(array):
+        return loading.tracing.is_known(array)
     return not isinstance(array, jax.core.Tracer) or array.to_concrete_value() is not None
 
 
 def to_host(array: Accepted) -> np.ndarray:
     if is_tensor(array):
-        return (array.double() if array.is_floating_point() else array).numpy(force=True)
+        return loading.tracing.to_host(array)
     if isinstance(array, jax.core.Tracer):
         array = array.to_concrete_value()
     if isinstance(array, jax.Array):
@@ -79,7 +77,7 @@ def to_host(array: Accepted) -> np.ndarray:
 
 
 def is_true(flag: Accepted) -> bool:
-    return is_known(flag) and bool(to_host(flag))
+    return is_known(flag) and bool(flag if is_tensor(flag) else to_host(flag))
 
 
 def owned(result: Tree) -> Tree:

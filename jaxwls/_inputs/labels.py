@@ -147,7 +147,9 @@ def counted(ids: Ids, w: Accepted, num_groups: int | None) -> tuple[Accepted, in
 
 def _count(ids: Accepted, w: Accepted) -> int:
     if not is_known(ids):
-        raise ValueError("under jit or vmap, pass num_groups: it decides the shape of the result")
+        raise ValueError(
+            "under jit, vmap or export, pass num_groups: it decides the shape of the result"
+        )
     ids = to_host(ids)
     if w is not None and is_known(w) and np.shape(w)[-1:] == ids.shape[-1:]:
         ids = np.where(to_host(w) != 0, ids, 0)  # padding adds no group
