@@ -12,7 +12,7 @@ import jax
 
 import jaxwls
 
-from . import accuracy, inference, interfaces, overheads, stacks, structure, training
+from . import accuracy, inference, interfaces, overheads, pytorch, stacks, structure, training
 
 SECTIONS = {
     "stacks": stacks.float32,
@@ -25,6 +25,7 @@ SECTIONS = {
     "startup": overheads.startup,
     "structure": structure.from_shapes,
     "training": training.ratios,
+    "pytorch": pytorch.steps,
     "series": structure.series,
     "scaling": structure.scaling,
     "inference": inference.statistics,
