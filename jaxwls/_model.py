@@ -10,7 +10,7 @@ from ._solver import row_sums
 
 
 def log_likelihood(coef: Array, rows: Rows, dispersion: Array) -> Array:
-    totals = passes.totals(rows, with_levels=False)
+    totals = passes.totals(rows, with_levels=False, with_targets=False)
     n, sum_log_w = totals.nobs, totals.log_weight
     (Q,) = row_sums.squares(rows, coef[:, None])
     return -n / 2 * jnp.log(2 * jnp.pi * dispersion) + sum_log_w / 2 - Q / (2 * dispersion)

@@ -123,7 +123,7 @@ def calls(case):
         yield "refined_solve", (rows, ridge, np.full((1,) * rows.row_axis, 1e-7)), options
     for states in ((None, None), (coef, None), (coef, F)):
         yield "moments", (rows, *states), {}
-    yield "totals", (rows,), {"with_levels": not case.ones}
+    yield "totals", (rows,), {"with_levels": not case.ones, "with_targets": case.p != 11}
     yield "projections", (rows, F, coef), {}
     wanted = Wanted(case.twist != "shared", case.twist != "shared", rows.w is not None)
     yield "row_cotangents", (rows, Fixed(coef, t), Terms(u, h)), {"wanted": wanted}
@@ -147,6 +147,7 @@ def calls(case):
         (A, abs(A[..., -1]) if case.k > 1 else None),
         {"P": case.p, "invert": case.ones},
     )
+    yield "inverse_factor", (A.mT @ A, 1 + abs(A[:1, 0])), {}
     yield "sort_ids", (rng.integers(0, case.p, (2, case.n), np.int32),), {"count": case.p + 1}
     yield "queue", (np.arange(case.n) % 3 == 0,), {}
 
@@ -289,6 +290,7 @@ COMPARISONS = {
     "moments": _same_moments,
     "projections": _same_projections,
     "pivoted_qr": _same_everywhere,
+    "inverse_factor": _same_everywhere,
     "sort_ids": _same_everywhere,
     "queue": _same_queue,
 }

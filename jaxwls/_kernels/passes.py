@@ -46,6 +46,7 @@ transpose_times = Pass(
     sums.transpose_times, in_tiles=_even_under_vmap(tiling.sum_rows), differentiable=True
 )
 row_cotangents = Pass(score.row_cotangents, in_tiles=_unless_given_by_row, differentiable=True)
+inverse_factor = cholesky.inverse_factor  # other references use it
 pivoted_qr = Pass(householder.pivoted_qr)
 sort_ids = Pass(sorting.sort_ids)
 queue = Pass(sorting.queue)

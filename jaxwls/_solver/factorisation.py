@@ -20,7 +20,7 @@ from .tsqr import RFactor, equilibrate, plain_origin
 def r_factor(problem: Problem) -> RFactor:
     """Of the rows alone, without the ridge."""
 
-    heaviest = passes.totals(problem.rows, with_levels=False).largest_weight
+    heaviest = passes.totals(problem.rows, with_levels=False, with_targets=False).largest_weight
 
     def from_cholesky(solution: Solution) -> RFactor:
         R = masked(solution.rank_mask, invert(solution.inverse_factor))

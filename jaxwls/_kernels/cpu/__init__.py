@@ -5,6 +5,7 @@ from . import (  # noqa: F401
     cholesky,
     counting_sort,
     householder,
+    inverse_factor,
     moments,
     products,
     projections,

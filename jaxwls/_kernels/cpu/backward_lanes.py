@@ -1,7 +1,5 @@
 """The backward pass of narrow problems, for which a tile of their own would be mostly overhead."""
 
-
-
 from .backward_task import Call
 from .calls import unpack
 from .handler import FINISHED, NO_MEMORY

@@ -9,17 +9,17 @@ from ..._core.rows import Rows
 from .. import passes
 from .buffers import doubles_of
 from .calls import MOST_SPLITS, Input, Output, Result, add_splits, launch, split_count, unpack
-from .columns import copy_matrix
+from .columns import copy_matrix, from_columns
 from .handler import FINISHED, NO_MEMORY, schedule
 from .product import DENSE, multiply
 from .row_buffers import PLAIN_ROWS, RowArguments, open_rows, part_of, row_arguments, row_range
-from .simd import LANES, allocate, as_doubles, is_null, load, padded, release, store
+from .simd import LANES, allocate, is_null, load, padded, release, skip, store
 from .tiles import carve, fill, tiles_size
 
 
 class Call(NamedTuple):
     rows: RowArguments
-    sums: Output  # y'X, or X'·diag(y)·X·F transposed, for each range of rows
+    sums: Output  # for each range of rows
     F: Input
 
 
@@ -49,7 +49,7 @@ def add_products(frame: int, begin: int, end: int) -> int:
                     for j in range(0, P, LANES):
                         store(row + j, load(row + j) * y)
             multiply(sums, left, (S.tile, L.stride), (m, P, count), at > rows.begin, DENSE, DENSE)
-        copy_matrix((as_doubles(call.sums.array[0]) + unit * m * P, P), sums, (m, P))
+        from_columns(skip(call.sums.array, unit * P * m), sums[0], L.width, (P, m), S.spare)
     release(memory)
     return FINISHED
 
@@ -59,6 +59,6 @@ def transpose_times(rows: Rows, F: Array | None) -> Array:
     batch, columns = rows.batch_with(F), rows.k if F is None else rows.P
     cycles = 100 + rows.n * (8 + rows.P * (4 + columns) // 8)
     parts = min(split_count(math.prod(batch), cycles), MOST_SPLITS)
-    call = Call(row_arguments(rows), Result((parts, columns, rows.P)), F)
+    call = Call(row_arguments(rows), Result((parts, rows.P, columns)), F)
     sums = launch(add_products, call, batch, cycles=cycles, parts=parts).sums
-    return add_splits(sums, len(batch)).mT
+    return add_splits(sums, len(batch))

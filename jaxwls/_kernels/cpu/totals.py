@@ -73,7 +73,7 @@ def add_totals(frame: int, begin: int, end: int) -> int:
     if is_null(spare):
         return NO_MEMORY
     data = open_rows(call.rows, call.nobs)
-    k, levels = data.L.k, call.levels.size
+    k, levels = call.mean.size, call.levels.size
     for problem in range(begin, end):
         rows = row_range(data, problem)
         # One logarithm per problem: multiply the mantissas and add the exponents.
@@ -112,8 +112,8 @@ def add_totals(frame: int, begin: int, end: int) -> int:
 
 
 @passes.totals.kernel("cpu", understands=(*PLAIN_ROWS, "groups"))
-def totals(rows: Rows, *, with_levels: bool) -> Totals:
-    one, each = Result(()), Result((rows.k,))
+def totals(rows: Rows, *, with_levels: bool, with_targets: bool = True) -> Totals:
+    one, each = Result(()), Result((rows.k if with_targets else 0,))
     levels = Result((rows.X.shape[-1] if with_levels else 0,))
     call = Call(
         row_arguments(rows), one, one, one, one, mean=each, centred_squares=each, levels=levels

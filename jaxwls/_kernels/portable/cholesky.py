@@ -17,6 +17,8 @@ from ..._core.linalg import matmul, short_sum
 from ..._core.masking import divide, masked
 from ..._core.rows import Rows
 from ..._core.solution import Solution
+from ..._jax.float64 import to_float64
+from ..interface import Pass
 from ..results import Moments
 from ..tolerances import Tolerances
 
@@ -36,13 +38,14 @@ def _one_at_a_time(A: Array) -> Array:
     return lax.map(_by_library, A.reshape(math.prod(A.shape[:-2]), *A.shape[-2:])).reshape(A.shape)
 
 
-def inverse_factor(A: Array, is_dead: Array) -> Array:
-    """Upper triangular F with FF' = A⁻¹; NaN if A is not positive definite.
+@Pass
+def inverse_factor(A: Array, added: Array) -> Array:
+    """Upper triangular F with FF' = (A + diag(added))⁻¹; NaN if that is not positive definite.
 
-    A dead column is all zero. It gets a pivot of 1, which leaves its coefficient at 0.
+    A dead column is all zero. A 1 that is `added` there leaves its coefficient at 0.
     """
     P = A.shape[-1]
-    A = jnp.where(jnp.eye(P, dtype=bool) & is_dead[..., None], 1, A)
+    A = A + jnp.where(jnp.eye(P, dtype=bool), to_float64(added)[..., None], 0)
     if not 0 < P <= UNROLLED_COLUMNS:
         return lax.platform_dependent(A, cpu=_one_at_a_time, default=_by_library)
     L: dict[tuple[int, int], Array] = {}
@@ -62,9 +65,8 @@ def _or_zero(ridge: Array | None) -> Array:
 
 def factor(gram: Array, ridge: Array | None) -> tuple[Array, Array]:
     """The inverse factor of X'WX + Λ, and the diagonal of that matrix."""
-    A = gram + _or_zero(ridge)[..., None] * jnp.eye(gram.shape[-1])
-    diagonal = jnp.diagonal(A, axis1=-2, axis2=-1)
-    return inverse_factor(A, diagonal == 0), diagonal
+    diagonal = jnp.diagonal(gram, axis1=-2, axis2=-1) + _or_zero(ridge)
+    return inverse_factor(gram, jnp.where(diagonal == 0, 1, _or_zero(ridge))), diagonal
 
 
 def newton_step(

@@ -102,7 +102,9 @@ def sandwich_meat(rows: Rows, F: Array, coef: Array, *, power: int) -> Array:
     return broadcast_batch(summed(sums, rows, F, coef), rows.batch_with(F, coef))
 
 
-def totals(rows: Rows, *, with_levels: bool) -> Totals:
+def totals(rows: Rows, *, with_levels: bool, with_targets: bool = True) -> Totals:
+    k = rows.k if with_targets else 0
+
     def of_weights(rows: Rows) -> tuple[Array, Array, Array]:
         # Only a row with w = 0 can be valid and not finite, so the logarithms need no look at X.
         w, logs = rows.cleaned()[2], jnp.log(jnp.where(rows.weights() > 0, rows.weights(), 1))
@@ -110,11 +112,11 @@ def totals(rows: Rows, *, with_levels: bool) -> Totals:
 
     def about(rows: Rows, centre: Array) -> tuple[Array, Array]:
         _, y, w = rows.cleaned()
-        centred = y - centre[..., None, :]
+        centred = y[..., :k] - centre[..., None, :]
         return (w[..., None] * centred).sum(-2), (w[..., None] * centred**2).sum(-2)
 
     nobs, weight, log_weight = summed(of_weights, rows)
-    mean = jnp.zeros((*rows.batch, rows.k))
+    mean = jnp.zeros((*rows.batch, k))
     for _ in range(2):  # the second turn removes the rounding of the first
         mean = lax.stop_gradient(mean)
         mean += divide(summed(about, rows, mean)[0], weight[..., None])
