@@ -91,6 +91,27 @@ def series(seed, n):
 
 
 @pytest.mark.usefixtures("each_backend")
+@pytest.mark.parametrize("intercept", [False, True])
+def test_a_ridge_head_with_padding_and_a_light_row(intercept):
+    (X, _, w), y = sample(0, 3, 9, 50), sample(1, 3, 9, 2)[0]
+    w[0, :2], w[1, 0], direction = 0, 1e-20, np.linspace(-1, 1, 50 + intercept)
+    design, ridge = np.insert(X, 0, 1, -1) if intercept else X, np.full(50 + intercept, 2.0)
+    ridge[: int(intercept)] = 0
+    inverse = np.linalg.inv(design.mT * w[:, None] @ design + np.diag(ridge))
+    coef, Xu = inverse @ design.mT @ (w[..., None] * y), design @ inverse @ direction
+    options = {"ridge": 2.0, "intercept": intercept, "multi_target": True}
+
+    rows = jaxwls.diagnostics(X, y, w, **options)
+    np.testing.assert_allclose(rows.leverage, w * (design @ inverse * design).sum(-1), 1e-10)
+    padded = np.where(w[..., None] > 0, X, np.nan)
+    found = jaxwls.fit(padded, y, w, cov=None, **options)
+    assert_near(found.coef, coef, 1e-11)
+    assert_near(found.rss, (w[..., None] * (y - design @ coef) ** 2).sum(-2), 1e-10)
+    with jax.enable_x64(True):
+        dw = jax.grad(lambda w: (jaxwls.solve(X, y, w, **options).sum(-1) @ direction).sum())(w)
+    assert_near(dw, (y - design @ coef).sum(-1) * Xu, 1e-10)
+
+
 def test_groups():
     X, y, w = series(2, 400)
     groups = np.random.default_rng(2).choice(6, 400, p=[0.8, 0.1, 0, 0.09, 0.005, 0.005])

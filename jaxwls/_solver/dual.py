@@ -6,12 +6,14 @@ that span. In those coordinates the problem has n columns, and the primal solver
 A per-column ridge takes two such blocks: one for its zeros, one for its positive entries.
 
 A basis that is known only as S·X'F is too rough if a few columns dwarf the others. Then the n
-largest columns are picked out as coordinates of their own, and the span is that of the rest.
+largest columns are picked out as coordinates of their own, and the span is that of the rest. That
+way is right for every problem, so it is the only one that climbs the whole ladder.
 """
 
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -22,14 +24,14 @@ from .._core.masking import divide, finite, masked, masked_columns
 from .._core.problem import Problem, rank_tolerance
 from .._core.rows import Rows, design_only
 from .._core.solution import Block, DualSolution, Solved, Subspace, coefficients_only, invalidated
-from .._jax import backends
 from .._jax.float64 import to_float64
 from .._kernels import passes
-from . import primal
+from . import dual_ridge, primal
 from .ladder import Request
 from .square import invert
 
 LEAST_COLUMNS = 66  # up to 64 columns and an intercept, the fused kernels are quicker in P × P
+LEAST_COLUMNS_UNDER_A_RIDGE = 48  # as `dual_ridge.py` factors only once
 
 # Coefficients that are lifted through S·X'F have an error of eps times that span's inflation.
 # These keep it below float32's rounding, and in float64 within a digit of QR up to κ = 30.
@@ -39,19 +41,38 @@ MOST_INFLATION_IN_FLOAT32, MOST_MEAN_INFLATION_IN_FLOAT64 = 1e7, 1e3
 def applies(problem: Problem) -> bool:
     rows = problem.rows
     is_plain = rows.groups is None and problem.condensed is None
-    return is_plain and rows.n > 0 and max(rows.n + 2, LEAST_COLUMNS) <= rows.P
+    least = max(rows.n + 2, LEAST_COLUMNS)
+    if dual_ridge.applies(problem):
+        least = min(least, max(2 * rows.n, LEAST_COLUMNS_UNDER_A_RIDGE))
+    return is_plain and rows.n > 0 and least <= rows.P
 
 
 def solve(problem: Problem, request: Request) -> Solved:
     live, ridge = _live_rows(problem.rows), problem.ridge_diagonal()
-    reduced = functools.partial(_solve_reduced, problem, live, request.with_heavy_rows)
-    plain, needs_picks = reduced(pick=False)
-    found = lax.cond(needs_picks, lambda: reduced(pick=True)[0], lambda: plain)
-    found = found._replace(coef=_lift(problem.rows, found.subspace, found.coef))
-    invalid = (found.verdict == verdicts.INVALID) | ((problem.rows.weights() != 0) & ~live).any(-1)
+    invalid = ((problem.rows.weights() != 0) & ~live).any(-1)
     invalid |= ~((ridge >= 0) & jnp.isfinite(ridge)).all(-1)
-    solved = invalidated(found, invalid)
-    return solved if request.complete else coefficients_only(solved)
+    reduced = functools.partial(_solve_reduced, problem, live, request.with_heavy_rows)
+
+    def lifted(found: DualSolution) -> Solved:
+        found = found._replace(coef=_lift(problem.rows, found.subspace, found.coef))
+        solved = invalidated(found, invalid | (found.verdict == verdicts.INVALID))
+        return solved if request.complete else coefficients_only(solved)
+
+    if dual_ridge.applies(problem):
+        first, needs_picks = dual_ridge.solve(problem, live, request)
+    else:
+        first, needs_picks = reduced(pick=False)
+    if request.fast_path_only:
+        return lifted(
+            first._replace(verdict=jnp.where(needs_picks, verdicts.NEEDS_QR, first.verdict))
+        )
+    thorough = jax.jit(lambda: lifted(reduced(pick=True)[0]), inline=True)  # traced once
+    shapes = jax.eval_shape(thorough)
+
+    def quick() -> Solved:
+        return jax.tree.map(lambda a, like: jnp.broadcast_to(a, like.shape), lifted(first), shapes)
+
+    return lax.cond(needs_picks, thorough, quick)
 
 
 def _live_rows(rows: Rows) -> Array:
@@ -79,9 +100,7 @@ class _Span(NamedTuple):
     inflation: Array
 
 
-def _span(
-    problem: Problem, live: Array, S: Array, ridge: Array, pick: bool, fast_path_only: bool
-) -> _Span:
+def _span(problem: Problem, live: Array, S: Array, ridge: Array, pick: bool) -> _Span:
     X = dense(problem.rows.X)
     *own, n, p = X.shape
     batch = jnp.broadcast_shapes(tuple(own), S.shape[:-1], ridge.shape[:-1])
@@ -98,7 +117,7 @@ def _span(
     transposed = Problem(
         design_only(Transposed(X, live)).replace(w=S), tolerance, dtype=problem.dtype
     )
-    found = primal.solve_completely(transposed, fast_path_only)
+    found = primal.solve_completely(transposed, fast_path_only=not pick)
     F = masked_columns(found.rank_mask, found.inverse_factor)
     columns = masked_columns(found.rank_mask, invert(found.inverse_factor).mT)
     block = Block(ridge, jnp.broadcast_to(S, (*batch, p)), F, picked, scales)
@@ -111,8 +130,7 @@ def _solve_reduced(
 ) -> tuple[DualSolution, Array]:
     """The solution in reduced coordinates, and whether it has to be found again, with picks."""
     n, batch_axes, metrics = problem.rows.n, problem.rows.row_axis, _metrics(problem)
-    fast_path_only = not pick and not backends.branches_are_free()
-    spans = [_span(problem, live, S, ridge, pick, fast_path_only) for S, ridge in metrics]
+    spans = [_span(problem, live, S, ridge, pick) for S, ridge in metrics]
     blocks = [span.block for span in spans]
 
     picks = [span.picked_columns for span in spans if span.picked_columns is not None]
@@ -120,7 +138,7 @@ def _solve_reduced(
     ridges = [block.ridge * jnp.ones(n) for block in blocks] * sets
     reduced = problem.with_rows(X=concatenate([s.columns for s in spans] + picks, batch_axes, -1))
     reduced = reduced.replace(ridge=concatenate(ridges, batch_axes, -1))
-    small = primal.solve_completely(reduced, fast_path_only, with_heavy_rows)
+    small = primal.solve_completely(reduced, not pick, with_heavy_rows)
     projected = masked_columns(small.rank_mask, reduced.rows.design() @ small.inverse_factor)
 
     is_usable, needs_picks = jnp.ones((), bool), (small.verdict == verdicts.NEEDS_QR).any()
@@ -190,8 +208,8 @@ def apply_inverse(
         gain = (to_float64(block.ridge == 0) if null else divide(1, block.ridge))[..., None]
         within.append(gain * spans[-1])
         outside += gain * scaled
-    factor = masked_columns(subspace.rank_mask != null, subspace.inverse_factor)
-    whitened = factor.mT @ jnp.concatenate([constant, *spans, *picks], -2)
-    inside = factor @ (whitened + extra)
+    B, reduced = subspace.inverse_factor, jnp.concatenate([constant, *spans, *picks], -2)
+    whitened = masked(subspace.rank_mask != null, passes.transpose_times(Rows(B, reduced), None))
+    inside = passes.times(design_only(B), whitened + extra)
     inside -= jnp.concatenate([0 * constant, *within, *(0 * a for a in picks)], -2)
     return _lift(rows, subspace, inside).at[..., first:, :].add(outside), whitened

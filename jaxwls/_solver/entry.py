@@ -48,7 +48,7 @@ def with_solution(
         found = _held_fixed(solve, problem, may_split_rows=not in_dual)
         if with_heavy_rows and not fast_path_only:
             return _finished(functools.partial(_branch, finish), problem, found, extras)
-        if fast_path_only and not in_dual:  # it has left problems with heavy rows unsolved
+        if fast_path_only:  # it has left problems with heavy rows unsolved
             return _finished(functools.partial(_without_heavy_rows, finish), problem, found, extras)
         return _finished(finish, problem, found, extras)
 

@@ -56,7 +56,11 @@ def climb(
     # Zeros in a moment may be underflow, which only a look at the rows can tell.
     is_unfinished = ~verdicts.is_solved(first.verdict) & (first.verdict != verdicts.INVALID)
     if _may_underflow(problem.rows):
-        is_unfinished |= first.verdict == verdicts.RANK_DEFICIENT
+        is_deficient = first.verdict == verdicts.RANK_DEFICIENT
+        if request.fast_path_only and backends.branches_are_free():  # no later look will come
+            look = functools.partial(may_be_underflow, problem.rows)
+            is_deficient = lax.cond(is_deficient.any(), look, lambda same: same, is_deficient)
+        is_unfinished |= is_deficient
     if backends.branches_are_free():  # elsewhere, such rows make the first pass ask for a second
         is_unfinished |= _have_heavy_rows(problem, first, _least_ratio(problem, request))
 
