@@ -126,3 +126,17 @@ def test_a_gradient_through_a_map_over_y_alone(name, size):
         return jax.jit(jax.grad(lambda w: (fun(X[0], y, w) ** 2).sum()))(w[0])
 
     assert_near(gradient(jax.jit(jax.vmap(statistic, (None, 0, None)))), gradient(statistic), 1e-5)
+
+
+def test_a_statistic_of_fits_that_a_scan_returned():
+    """Most of such a fit has no cotangent, which `scan` must learn before it is transposed."""
+    X, y, w = sample(0, 3, 9, 2)
+
+    def scanned(w):
+        return jax.lax.map(lambda data: jaxwls.fit(*data), (X, y, w)).r_squared.sum()
+
+    def by_hand(w):
+        residuals = y - (X @ jax.vmap(textbook)(X, y, w)[..., None])[..., 0]
+        return (1 - (w * residuals**2).sum(-1) / (w * y**2).sum(-1)).sum()
+
+    assert_near(*(in_float64(jax.grad(f), w) for f in (scanned, by_hand)), 1e-10)

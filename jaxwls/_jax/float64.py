@@ -12,15 +12,16 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import Primitive, Var
+from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from . import backends, partitioning
@@ -43,6 +44,7 @@ class Region:
     # inputs and the cotangents, with None for each that is zero.
     transposed: Callable[[Sequence, Sequence], list] | None = None
     fixed: int = 0
+    tangents: int = 0  # for the tangent of a region: how many of its last inputs are tangents
     partition_rule: partitioning.Rule | None = None
 
     def __repr__(self) -> str:
@@ -85,16 +87,6 @@ class Region:
             None if self.portable else partitioning.request_devices()
         )  # for nested regions too
         return _region_p.bind(*cast, region=self, outputs=outputs, devices=devices)
-
-    def depend_on_last(self, count: int, args: Sequence[Array]) -> list[bool]:
-        """For each result, whether it is computed from any of the last `count` arguments."""
-        with self.opened():
-            jaxpr = self.traced.trace(*(_shape_of(jax.typeof(a)) for a in args)).jaxpr.jaxpr
-        reached = set(jaxpr.invars[-count:])
-        for equation in jaxpr.eqns:
-            if any(isinstance(v, Var) and v in reached for v in equation.invars):
-                reached.update(equation.outvars)
-        return [isinstance(v, Var) and v in reached for v in jaxpr.outvars]
 
 
 def _shape_of(aval: ShapedArray) -> jax.ShapeDtypeStruct:
@@ -211,7 +203,8 @@ def _batch(
         transposed = jax.vmap(original, (tuple(in_axes[: region.fixed]), 0))
 
     fun = jax.vmap(region.traced, in_axes)
-    results = region.derive(fun, transposed=transposed, fixed=region.fixed)(*args)
+    kept = {"fixed": region.fixed, "tangents": region.tangents}
+    results = region.derive(fun, transposed=transposed, **kept)(*args)
     return results, [0] * len(results)
 
 
@@ -229,7 +222,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence, *, region: Region, **_: o
         everything = sparse_jvp(region.traced, flat[:count], tuple(given))[1]
         return [everything[j] for j in real]
 
-    found = region.derive(tangent)(*primals, *(tangents[i] for i in places))
+    found = region.derive(tangent, tangents=len(places))(*primals, *(tangents[i] for i in places))
     return results, replaced(result_tangents, real, found)
 
 
@@ -258,13 +251,44 @@ def _transpose(cotangents: Sequence, *args: PyTree, region: Region, **_: object)
 
         return list(jax.linear_transpose(linear, *shapes)(list(flat[len(known) :])))
 
-    # `linear_transpose` writes zeros out, and the rules before this one would then work on them.
-    backward = region.derive(transposed)
-    given = [*(args[i] for i in known), *(cotangents[j] for j in live)]
-    pairs = zip(backward(*given), backward.depend_on_last(len(live), given), strict=True)
-    return replaced(nothing, places, [c if is_reached else None for c, is_reached in pairs])
+    found = region.derive(transposed)(*(args[i] for i in known), *(cotangents[j] for j in live))
+    return replaced(nothing, places, found)
 
 
+def _prune(is_used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """Drop the tangents that no used result depends on, so that no backward pass runs for them.
+
+    All other inputs stay, as the trace for another platform may read them.
+    """
+    region, inputs = equation.params["region"], equation.invars
+    if not (any(is_used) and region.tangents):
+        return [any(is_used)] * len(inputs), equation if any(is_used) else None
+    shapes, primals = [_shape_of(v.aval) for v in inputs], len(inputs) - region.tangents
+    with region.opened():
+        is_read = partial_eval.dce_jaxpr(region.traced.trace(*shapes).jaxpr.jaxpr, is_used)[1]
+    is_kept = [i < primals or read for i, read in enumerate(is_read)]
+    if all(is_kept):
+        return is_kept, equation
+
+    def pruned(*flat: Array) -> list:
+        given = iter(flat)
+        args = (
+            next(given) if on else jnp.zeros_like(s) for on, s in zip(is_kept, shapes, strict=True)
+        )
+        return list(compress(region.traced(*args), is_used))
+
+    changes = {
+        "region": region.derive(pruned, tangents=sum(is_kept) - primals),
+        "outputs": tuple(compress(equation.params["outputs"], is_used)),
+    }
+    return is_kept, equation.replace(
+        invars=list(compress(inputs, is_kept)),
+        outvars=list(compress(equation.outvars, is_used)),
+        params=equation.params | changes,
+    )
+
+
+partial_eval.dce_rules[_region_p] = _prune
 batching.primitive_batchers[_region_p] = _batch
 ad.primitive_jvps[_region_p] = _jvp
 ad.primitive_transposes[_region_p] = _transpose
