@@ -27,11 +27,13 @@ def _require_one_device(values: Sequence[object]) -> None:
 def _to_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
-    if type(value) is float:
-        # As a factor it stays a variable of a compiled graph, which a new value does not recompile.
-        return torch.ones((), dtype=torch.float64, device="cpu") * value
     if torch.compiler.is_dynamo_compiling():
+        if type(value) is float:
+            # As a factor it stays a variable of the graph, so a new value does not recompile that.
+            return torch.ones((), dtype=torch.float64, device="cpu") * value
         return torch.from_numpy(np.asarray(value))
+    if type(value) is float:
+        return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
     array = np.asarray(value)
     # PyTorch takes no read-only memory, no negative strides and none of NumPy's extension floats.
     dtype = np.float32 if array.dtype.kind == "V" else array.dtype.newbyteorder("=")
@@ -83,7 +85,7 @@ def call_entry(entry: Callable[..., PyTree], args: tuple, static: dict[str, obje
     call = LocalCall(entry, tree, tuple(static.items()), floats, backends.portable_only.value)
     inputs = list(map(_to_tensor, leaves))
     text = programs.local_text(call)
-    results = operator.call(text, inputs)
+    results = operator.apply(text, inputs)
     key = text, *[t.dtype for t in inputs]
     if key not in _result_trees:
         _result_trees[key] = jax.tree.structure(fake.example_result(call, inputs))

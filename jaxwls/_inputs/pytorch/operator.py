@@ -1,5 +1,6 @@
 """The operator, and its rules for autograd and `vmap`. Each rule calls it with one more step."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,13 +9,14 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from ..._jax.autodiff import replaced
-from . import fake, programs, running
+from . import fake, programs, running, tracing
 from .decorators import graph_break
-from .steps import Jvp, Keep, Reuse, Vjp, Vmap
+from .steps import Jvp, Keep, Places, Reuse, Vjp, Vmap
 
 # Exported programs store this. If the meaning of any text in `programs.py` or `steps.py` has to
 # change, define `call_v2` beside it.
 SCHEMA = "call_v1(str program, Tensor[] inputs) -> Tensor[]"
+Kernel = Callable[[str, Any], list[torch.Tensor]]
 
 _library = torch.library.Library("jaxwls", "DEF")
 _library.define(SCHEMA, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
@@ -37,14 +39,8 @@ class Call(_SingleLevelFunction):
     """
 
     @staticmethod
-    def forward(ctx: Any, text: str, keep: Keep | None, has_grad: bool, *inputs: Any) -> tuple:
-        # A Function turns differentiation off, but the levels beneath this one need it.
-        with (
-            torch.set_grad_enabled(has_grad),
-            forward_ad._set_fwd_grad_enabled(True),
-            torch._C._AutoDispatchBelowAutograd(),
-        ):
-            results = call(programs.extended(text, keep) if keep else text, inputs)
+    def forward(ctx: Any, text: str, keep: Keep | None, beneath: Kernel, *inputs: Any) -> tuple:
+        results = beneath(programs.extended(text, keep) if keep else text, inputs)
         ticket = results.pop() if keep else None
         ctx.text, ctx.keep = text, keep
         ctx.are_differentiable = list(map(_is_differentiable, results))
@@ -61,10 +57,10 @@ class Call(_SingleLevelFunction):
         gradients = {}
         if live := _places(cotangents):
             text = programs.differentiated(ctx.text, Vjp(perturbed, live))
-            args = [*inputs, *(cotangents[j] for j in live)]
+            args: list = [*inputs, *(cotangents[j] for j in live)]
             if ctx.keep and ctx.keep.perturbed == perturbed:
                 text, args = programs.extended(text, Reuse()), [*args, ticket]
-            gradients = dict(zip(perturbed, call(text, args), strict=True))
+            gradients = dict(zip(perturbed, apply(text, args), strict=True))
         return None, None, None, *map(gradients.get, range(len(inputs)))
 
     @staticmethod
@@ -84,18 +80,41 @@ def _has_tangent(tensor: torch.Tensor) -> bool:
     return torch._unpack_dual(tensor, 0)[1] is not None
 
 
+def _record(text: str, inputs: list, perturbed: Places, beneath: Kernel) -> list[torch.Tensor]:
+    is_primal = all(isinstance(step, Vmap) for step in programs.parse(text).steps)
+    keep = Keep(perturbed) if is_primal else None
+    return list(Call.apply(text, keep, beneath, *inputs))  # type: ignore[attr-defined]
+
+
+def _redispatch(text: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    with torch._C._AutoDispatchBelowAutograd():
+        return call(text, inputs)
+
+
 def _autograd(text: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     has_grad = torch.is_grad_enabled()
     perturbed = tuple(
         i for i, t in enumerate(inputs) if (has_grad and t.requires_grad) or _has_tangent(t)
     )
     if not perturbed:
-        with torch._C._AutoDispatchBelowAutograd():
-            return call(text, inputs)
-    is_primal = all(isinstance(step, Vmap) for step in programs.parse(text).steps)
-    keep = Keep(perturbed) if is_primal else None
+        return _redispatch(text, inputs)
+
+    def beneath(text: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        # A Function turns differentiation off, but the levels beneath this one need it.
+        with torch.set_grad_enabled(has_grad), forward_ad._set_fwd_grad_enabled(True):
+            return _redispatch(text, inputs)
+
     with enable_single_level_autograd_function():
-        return list(Call.apply(text, keep, has_grad, *inputs))  # type: ignore[attr-defined]
+        return _record(text, inputs, perturbed, beneath)
+
+
+def apply(text: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The operator. In plain eager code, its trips through the dispatcher would only cost time."""
+    if not tracing.is_plain_eager(inputs):
+        return call(text, inputs)
+    has_grad = torch.is_grad_enabled()
+    perturbed = tuple(i for i, t in enumerate(inputs) if has_grad and t.requires_grad)
+    return _record(text, inputs, perturbed, running.run) if perturbed else running.run(text, inputs)
 
 
 def _vmap(info: object, in_dims: tuple, text: str, inputs: list[torch.Tensor]) -> tuple:

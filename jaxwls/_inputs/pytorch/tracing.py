@@ -1,16 +1,38 @@
 """Whether PyTorch is tracing or compiling, and whether a tensor's values may be read."""
 
 import contextvars
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from operator import or_
 from typing import Any
 
 import numpy as np
 import torch
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 is_between_graphs = contextvars.ContextVar("is_between_graphs", default=False)
+
+
+def _key_bits(*names: str) -> int:
+    keys = [torch.DispatchKeySet(getattr(torch.DispatchKey, name)) for name in names]
+    return functools.reduce(or_, keys).raw_repr()
+
+
+# The dispatcher's keys that mean nothing to the operator but reverse mode and the device. A
+# subclass, a lazy negation, a transform, a mode and a tracer each have another one.
+PLAIN_KEYS = _key_bits(
+    "CPU", "CUDA", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView", "BackendSelect"
+)
+
+
+def is_plain_eager(tensors: Sequence[torch.Tensor]) -> bool:
+    bits = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for tensor in tensors:
+        bits |= torch._C._dispatch_keys(tensor).raw_repr()
+    return not bits & ~PLAIN_KEYS and forward_ad._current_level < 0
 
 
 def is_traced() -> bool:
