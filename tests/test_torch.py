@@ -8,11 +8,13 @@ import importlib
 import inspect
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from test_process import run
 
 import jaxwls
+from jaxwls._inputs.dispatch import entry_point
 
 torch = pytest.importorskip("torch")
 make_fx = importlib.import_module("torch.fx.experimental.proxy_tensor").make_fx
@@ -187,6 +189,25 @@ def test_export_finds_which_sizes_go_together():
     program = torch.export.export(layer, draw(batch=9), dynamic_shapes=sizes)
     X, *_, coef, _ = (node.meta.get("val") for node in program.graph.nodes)
     assert list(map(str, coef.shape)) == [str(X.shape[0]), str(X.shape[2] + 1)]
+
+
+def test_numpy_scalars_are_stored_by_name():
+    layer = Layer(lambda *a: jaxwls.solve(*a, ridge=np.float32(0.5), intercept=np.True_))
+    graph = torch.export.export(layer, draw()).graph
+    (node,) = graph.find_nodes(op="call_function", target=OPERATOR)
+    assert node.args[0] == "solve(X, y, w, ridge, intercept=True)"
+
+
+def test_a_new_entry_point_may_take_complex_tensors_and_a_callable():
+    @entry_point
+    def entry(a, b, *, then):
+        return then(a * b.conj()), abs(a)
+
+    def layer(a, b):
+        return entry(a, b, then=jnp.exp)
+
+    args = [torch.complex(y[0], w[0]).requires_grad_() for _, y, w in (draw(0), draw(1))]
+    assert torch.autograd.gradcheck(layer, args, check_forward_ad=True, check_batched_grad=True)
 
 
 def test_meta_tensors():

@@ -41,13 +41,19 @@ def _to_tensor(value: Any) -> torch.Tensor:
 
 
 def _is_option(value: object) -> bool:
-    return value is None or isinstance(value, (bool, int, str))
+    return value is None or isinstance(value, (bool, int, str, np.bool_, np.integer))
+
+
+def _literal(option: Any) -> object:
+    if type(option) is int:
+        return index(option)  # `torch.compile` may hold it as a symbol
+    return option.item() if isinstance(option, (np.bool_, np.integer)) else option
 
 
 def _is_array(value: object) -> bool:
     if isinstance(value, (list, tuple)):
         return all(isinstance(item, (int, float)) for item in value)
-    return isinstance(value, (torch.Tensor, float)) or type(value) is np.ndarray
+    return isinstance(value, (torch.Tensor, float, np.floating)) or type(value) is np.ndarray
 
 
 def can_store(positional: tuple[str, ...], args: tuple, kwargs: dict[str, object]) -> bool:
@@ -72,7 +78,7 @@ def call_public(
             if value != defaults[argument]:  # a zero ridge is left out, which saves its work
                 arrays[argument] = _to_tensor(value * 1.0)
         elif _is_option(value):
-            options[argument] = index(value) if type(value) is int else value  # not a symbol
+            options[argument] = _literal(value)
         else:
             arrays[argument] = _to_tensor(value)
     return operator.call(programs.public_text(name, list(arrays), options), list(arrays.values()))
