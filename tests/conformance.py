@@ -139,6 +139,8 @@ def calls(case):
     if rows.n < 100 and rows.groups is None:
         options = {"window": 4 * rows.P, "tolerances": limits, "with_levels": not case.ones}
         yield "solve_windows", (rows, abs(ridge), np.array([-0.01] * len(ridge))), options
+        if case.p == 6:  # a series in each lane
+            yield "solve_windows", (rows, abs(ridge), np.zeros(1)), options | {"window": rows.n}
 
     A = rng.normal(size=(4, max(case.n % 20, case.p), case.p + case.k))
     A[1, :, 0], A[2, :, : case.p] = 0, 0
@@ -148,6 +150,11 @@ def calls(case):
         {"P": case.p, "invert": case.ones},
     )
     yield "inverse_factor", (A.mT @ A, 1 + abs(A[:1, 0])), {}
+    if case.p < 10:
+        cotangents = (
+            rng.normal(size=(*A.shape[:2], *s)) for s in ((case.p, A.shape[2]), (case.k,))
+        )
+        yield "running_cotangents", (A, abs(A[..., -1]), rng.random(4), *cotangents), {}
     yield "sort_ids", (rng.integers(0, case.p, (2, case.n), np.int32),), {"count": case.p + 1}
     yield "queue", (np.arange(case.n) % 3 == 0,), {}
 
@@ -291,6 +298,7 @@ COMPARISONS = {
     "projections": _same_projections,
     "pivoted_qr": _same_everywhere,
     "inverse_factor": _same_everywhere,
+    "running_cotangents": _same_everywhere,
     "sort_ids": _same_everywhere,
     "queue": _same_queue,
 }

@@ -195,6 +195,26 @@ def gradient_of(fit_of):
     return jax.jit(jax.grad(loss, (0, 1, 2, 3)))
 
 
+def test_expanding_windows_under_a_ridge_have_right_derivatives():
+    X, y, w = sample(3, 5, 12, 2)
+    w[0, 4], ages = 0, np.arange(12)[:, None] - np.arange(12)
+
+    def loss(fit):
+        return sum(jnp.sin(a[:, 3:]).sum() for a in (fit.coef, fit.stderr, fit.r_squared, fit.aic))
+
+    def ours(X, y, w, decay, ridge):
+        return loss(jaxwls.rolling(X, y, w, decay=decay, ridge=ridge, intercept=True))
+
+    def one_by_one(X, y, w, decay, ridge):
+        weights = jnp.where(ages >= 0, w[:, None] * decay ** abs(ages), 0)
+        return loss(jaxwls.fit(X[:, None], y[:, None], weights, ridge=ridge, intercept=True))
+
+    both = [jax.jit(jax.value_and_grad(f, range(5))) for f in (ours, one_by_one)]
+    for decay, ridge in [(1.0, 0.5), (0.9, 2.0), (0.9, 1e-9)]:  # the last is too small for a scan
+        with jax.enable_x64(True):
+            assert_near(*(step(X, y, w, decay, ridge) for step in both), 1e-9)
+
+
 def test_rolling_gradient_with_options():
     X, y, w = sample(7, 2, 70, 2)
     w[0, 25:58] = 0  # whole blocks without weight still have one-sided slopes

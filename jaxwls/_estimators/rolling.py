@@ -25,6 +25,7 @@ from .._kernels import passes
 from .._kernels.tolerances import tolerances
 from .._solver.ladder import may_be_underflow
 from .._statistics.estimates import Estimates, Underlying, estimate
+from . import expanding
 from .sufficient import SufficientStatistics
 from .window_blocks import Options, Series, find_runs, fit_times
 
@@ -44,12 +45,34 @@ def fit_windows(problem: Problem, decay: Array, options: Options) -> Estimates:
         return in_float64(functools.partial(_in_tiles, options=options), series, broadcasts=True)
 
     def at_once(series: Series) -> Estimates:
-        return in_float64(functools.partial(_by_blocks, options=options), series)
+        return in_float64(functools.partial(_with_tangents, options=options), series)
 
     problem = problem.replace(decays=True)
     # The two ways give different square roots of the covariance, so a tangent needs its own value.
     return accelerated(
         quickly, at_once, Series(problem, prepend_axes(decay, problem.rows.row_axis))
+    )
+
+
+def _with_tangents(series: Series, options: Options) -> Estimates:
+    arrays, settings = _kernel_arguments(series, options)
+    has_kernel = passes.solve_windows.has_kernel(*arrays, **settings)
+    if not (has_kernel and expanding.applies(series, options)):
+        return _by_blocks(series, options)
+
+    def solve(series: Series) -> tuple:
+        arrays, settings = _kernel_arguments(series, options)
+        solution, totals = passes.solve_windows(*arrays, **settings)
+        return solution, totals, expanding.is_well_conditioned(series, solution).all(keepdims=True)
+
+    *found, is_enough = in_float64(solve, lax.stop_gradient(series), broadcasts=True)
+    # As regions, the branches keep nothing for a backward pass, which the other would have to fill.
+    return lax.cond(
+        is_enough.reshape(()),
+        lambda: in_float64(
+            functools.partial(expanding.with_tangents, options=options), series, *found
+        ),
+        lambda: in_float64(functools.partial(_by_blocks, options=options), series),
     )
 
 
@@ -60,8 +83,11 @@ def _in_tiles(series: Series, options: Options) -> Estimates:
     # some to be redone. They go by blocks at once, and so does a series that is little longer.
     early = 2 * rows.P + 4
     arrays, settings = _kernel_arguments(series, options)
-    if series.n <= 4 * early or not passes.solve_windows.has_kernel(*arrays, **settings):
+    is_short = series.problem.ridge is None and series.n <= 4 * early
+    if is_short or not passes.solve_windows.has_kernel(*arrays, **settings):
         return _by_blocks(series, options)
+    if series.problem.ridge is not None:  # which settles the first windows too
+        return _revised(_by_kernel(series, options), series, options)
     # Unlike a plain update, a loop is not fused with the arithmetic behind the kernel's fits, which
     # XLA:CPU would then run twenty times slower.
     first, is_early = _by_blocks(_times(series, 0, early), options), jnp.arange(series.n) < early

@@ -89,7 +89,7 @@ class Region:
         return _region_p.bind(*cast, region=self, outputs=outputs, devices=devices)
 
 
-def _shape_of(aval: ShapedArray) -> jax.ShapeDtypeStruct:
+def _shape_of(aval: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
 
 
@@ -119,7 +119,7 @@ def linear_map(
     Unlike `custom_vjp`, this keeps forward mode, and the custom rules inside both functions. With
     `symbolic_zeros`, a cotangent that is known to be zero arrives as None.
     """
-    fixed_tree = jax.tree.structure(fixed)
+    fixed_leaves, fixed_tree = jax.tree.flatten(fixed)
 
     def transposed(fixed: Sequence, cotangents: Sequence) -> list:
         if not symbolic_zeros:
@@ -128,7 +128,7 @@ def linear_map(
         cotangent = jax.tree.unflatten(tree, cotangents)
         return jax.tree.leaves(backward(jax.tree.unflatten(fixed_tree, fixed), cotangent))
 
-    result = in_float64(forward, fixed, value, transposed=transposed, fixed=fixed_tree.num_leaves)
+    result = in_float64(forward, fixed, value, transposed=transposed, fixed=len(fixed_leaves))
     types, tree = jax.tree.flatten(jax.tree.map(lambda a: _shape_of(jax.typeof(a)), result))
     return result
 

@@ -6,6 +6,7 @@ from typing import Any, Self, TypeAlias, TypeVar, dataclass_transform
 import jax
 
 PyTree: TypeAlias = Any
+IfAsked: TypeAlias = Any  # an array if the caller has asked for it, and else None
 Tree = TypeVar("Tree")  # a pytree whose structure a function keeps
 
 

@@ -51,6 +51,7 @@ pivoted_qr = Pass(householder.pivoted_qr)
 sort_ids = Pass(sorting.sort_ids)
 queue = Pass(sorting.queue)
 solve_windows = Pass(windows.solve_windows)
+running_cotangents = Pass(windows.running_cotangents, differentiable=True)
 
 
 def _cholesky_solve(

@@ -7,6 +7,7 @@ from jax import Array
 
 from .._core.layouts import dense
 from .._core.rows import Rows
+from .._jax.records import IfAsked
 
 
 class Moments(NamedTuple):
@@ -64,31 +65,31 @@ class Fixed(NamedTuple):
     """What is held fixed while the rows change."""
 
     coef: Array  # β, (..., P, k)
-    t: Array | None = None  # (..., P, k); zero at full rank
-    B: Array | None = None  # (..., P, m)
-    rank_mask: Array | None = None  # the columns of B that form F
+    t: IfAsked = None  # (..., P, k); zero at full rank
+    B: IfAsked = None  # (..., P, m)
+    rank_mask: IfAsked = None  # the columns of B that form F
 
 
 class Terms(NamedTuple):
     """Tangents or cotangents of all that a fit takes from its rows. None stands for zero."""
 
-    score: Array | None = None  # of X'W(y − Xβ)
-    null: Array | None = None  # of X'·(WXt), with WXt held fixed
-    squares: Array | None = None  # of Σ w (y − x'β)², (..., k)
-    gram: Array | None = None  # of X'WX·B
-    squared_lengths: Array | None = None  # and these two as in `Projections`
-    fitted: Array | None = None
+    score: IfAsked = None  # of X'W(y − Xβ)
+    null: IfAsked = None  # of X'·(WXt), with WXt held fixed
+    squares: IfAsked = None  # of Σ w (y − x'β)², (..., k)
+    gram: IfAsked = None  # of X'WX·B
+    squared_lengths: IfAsked = None  # and these two as in `Projections`
+    fitted: IfAsked = None
 
     @property
     def names(self) -> frozenset[str]:
         return frozenset(name for name, term in self._asdict().items() if term is not None)
 
 
-def score_states(at: Fixed, given: Terms) -> tuple[Array, ...]:
+def score_states(at: Fixed, given: Terms) -> tuple[Array, Array, Array, Array]:
     """β, the score's cotangent, t and the null term's cotangent, with zeros written out."""
-    states = at.coef, given.score, at.t, given.null
     zeros = jnp.zeros((*(1,) * (at.coef.ndim - 2), *at.coef.shape[-2:]))
-    return tuple(zeros if state is None else state for state in states)
+    u, t, h = (zeros if state is None else state for state in (given.score, at.t, given.null))
+    return at.coef, u, t, h
 
 
 class RowTangents(NamedTuple):

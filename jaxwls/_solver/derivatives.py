@@ -27,6 +27,7 @@ from .._core.solution import Coefficients, Complete, Solution, Solved
 from .._jax.autodiff import accelerated, is_perturbed, perturbed
 from .._jax.batching import mapped_like_arguments
 from .._jax.float64 import linear_map
+from .._jax.records import IfAsked
 from .._kernels import passes
 from .._kernels.results import Fixed, Projections, RowTangents, Terms, Wanted
 from . import heavy_cotangents, heavy_rows, row_sums
@@ -51,8 +52,8 @@ class Results(NamedTuple):
     """What is asked for together shares one backward pass over the rows."""
 
     unknowns: Array  # β and μ, stacked
-    rss: Array | None = None
-    factor: Array | None = None  # [F N], stacked. Its tangent keeps FF' equal to G, and NN' to H.
+    rss: IfAsked = None
+    factor: IfAsked = None  # [F N], stacked. Its tangent keeps FF' equal to G, and NN' to H.
     projections: Projections | None = None  # of rows without groups
 
 
@@ -104,7 +105,9 @@ def _results_jvp(
         rest = _rest_of_rss_tangent(problem, solution, change, found.unknowns, top(moved.unknowns))
         moved = moved._replace(rss=terms.squares + rest)
     if found.factor is not None:
-        moved = moved._replace(factor=factor_tangent(*primals, change, found.factor, terms.gram))
+        moved = moved._replace(
+            factor=factor_tangent(problem, solution, change, found.factor, terms.gram)
+        )
     if found.projections is not None:
         is_finite = jnp.isfinite(lax.stop_gradient(found.projections.fitted[..., :1])).all(-1)
         design = design_only(problem.rows.X, is_finite, problem.rows.ones)

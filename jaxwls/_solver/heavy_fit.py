@@ -38,5 +38,4 @@ def heavy_fit(problem: Problem, solution: Complete, found: Results) -> HeavyFit 
 
 def heavy_scores(problem: Problem, found: Results, fit: HeavyFit) -> Array:
     """w·r·F'x for each heavy row and target, (..., H, k, P)."""
-    assert found.factor is not None
     return fit.residuals[..., None] * found.factor[..., problem.rows.P :, None, :]

@@ -36,7 +36,7 @@ from .stacked import (
 )
 
 # From this many terms in a product with the factor, a CPU's passes beat XLA's fused sums.
-LEAST_TERMS_FOR_PASSES = 128
+LEAST_TERMS_FOR_PASSES = 64
 
 
 def _gram_times(rows: Rows, v: Array) -> Array:

@@ -87,7 +87,9 @@ def times_the_rest(problem: Problem, solved: Solved, v: Array) -> Array:
     top, below = jnp.split(v, [problem.rows.P], -2)
     product = finite(problem.ridge_diagonal())[..., None] * top
     if (moments := moment_tangent(problem)) is not None:
-        product += matmul(moments[..., : problem.rows.P], top)
+        gram = moments[..., : problem.rows.P]
+        # The transpose of a spelt-out product would pad each column to a whole matrix.
+        product += (gram * top.mT).sum(-1, keepdims=True) if top.shape[-1] == 1 else gram @ top
     if (heavy := heavy_of(solved)) is None:
         return product
     X, _, w = heavy_rows.taken(problem.rows, heavy.places)

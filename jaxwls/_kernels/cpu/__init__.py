@@ -9,6 +9,7 @@ from . import (  # noqa: F401
     moments,
     products,
     projections,
+    reverse_scan,
     totals,
     windows,
 )

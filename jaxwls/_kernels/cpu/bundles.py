@@ -27,6 +27,21 @@ def four_dots(
 
 
 @jitable
+def apply_factor(out: Pointer, F: Pointer, transpose: bool, v: Pointer, P: int, k: int) -> None:
+    """out = Fv or F'v for upper triangular F, in an order that lets `out` be `v`."""
+    for turn in range(P):
+        i = P - 1 - turn if transpose else turn
+        row, step, first, count = (
+            (F + i, P, 0, i + 1) if transpose else (F + i * (P + 1), 1, i, P - i)
+        )
+        to, source = out + i * k, v + first * k
+        for j in range(0, k - 3, 4):
+            to[j], to[j + 1], to[j + 2], to[j + 3] = four_dots(source + j, 1, k, row, step, count)
+        for j in range(k & -4, k):
+            to[j] = dot(source + j, k, row, step, count)
+
+
+@jitable
 def inflations(F: Pointer, diagonal: Pointer, P: int) -> tuple[Lanes, Lanes]:
     """The inflation of `tolerances.py`, and trace(FF'), for upper triangular F."""
     inflation = variance = splat(0.0)

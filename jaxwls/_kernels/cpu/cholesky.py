@@ -16,10 +16,11 @@ from ..._core.verdicts import FULL_RANK, INVALID, NEEDS_QR, RANK_DEFICIENT
 from .. import passes
 from ..tolerances import Tolerances
 from .accumulate import PLAIN, PRECONDITIONED, RESIDUALS
-from .buffers import Buffer, entry
+from .buffers import Buffer
 from .bundles import inflations
 from .calls import Input, launch, split_count, unpack
 from .handler import FINISHED, NO_MEMORY
+from .in_lanes import load_lanes
 from .normal_equations import (
     Bundle,
     bundle_size,
@@ -51,10 +52,8 @@ from .simd import (
     bits,
     inlined,
     is_null,
-    jitable,
     lane,
     leading,
-    read_one,
     release,
     splat,
     where,
@@ -145,15 +144,6 @@ def _store(out: SolutionOutputs, B: Bundle, problem: int, b: int, verdict: int) 
             rank_mask[i] = as_doubles(B.diagonal)[i * LANES + b] != 0
 
 
-@jitable
-def _load(to: Pointer, source: Buffer, size: int, batch: Buffer, first: int, count: int) -> None:
-    """`size` values for each problem, or zeros if the array was left out."""
-    for b in range(LANES):
-        own = entry(source, batch, first + min(b, count - 1))
-        for i in range(size):
-            as_doubles(to + i)[b] = read_one(own, i) if source.size else 0.0
-
-
 def solve_stack(frame: int, begin: int, end: int) -> int:
     call = unpack(frame, Call)
     data, out, limits = open_rows(call.rows, call.out.coef), call.out, call.tolerances
@@ -166,9 +156,9 @@ def solve_stack(frame: int, begin: int, end: int) -> int:
     for first in range(begin, end, LANES):
         count = min(LANES, end - first)
         if first == begin or call.ridge.problems > 1:
-            _load(B.ridge, call.ridge, P, data.batch, first, count)
+            load_lanes(B.ridge, call.ridge, P, data.batch, first, count)
         if first == begin or call.rank_tolerance.problems > 1:
-            _load(B.rank_tolerance, call.rank_tolerance, np.int64(1), data.batch, first, count)
+            load_lanes(B.rank_tolerance, call.rank_tolerance, np.int64(1), data.batch, first, count)
         gather_plain_moments(data, S, B, first, count)
         verdict, may_be_singular, mode = _solve_bundle(data, S, B, limits, first, count)
         left = bits(may_be_singular)

@@ -28,6 +28,7 @@ from .simd import (
     jitable,
     prefetch,
     read,
+    read_one,
     skip,
     splat,
     transpose,
@@ -63,6 +64,17 @@ def locate(addresses: Pointer, data: RowBuffers, first: int, count: int) -> None
     locate_lanes(addresses, data.X, data.batch, first, count)
     locate_lanes(addresses + LANES, data.y, data.batch, first, count)
     locate_lanes(addresses + 2 * LANES, data.w, data.batch, first, count)
+
+
+@jitable
+def load_lanes(
+    to: Pointer, source: Buffer, size: int, batch: Buffer, first: int, count: int
+) -> None:
+    """`size` values for each problem, or zeros if the array was left out."""
+    for b in range(LANES):
+        own = entry(source, batch, first + min(b, count - 1))
+        for i in range(size):
+            as_doubles(to + i)[b] = read_one(own, i) if source.size else 0.0
 
 
 @inlined

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..tolerances import Tolerances
 from . import in_lanes
 from .accumulate import PLAIN, PRECONDITIONED, RESIDUALS, Spacing, accumulate, set_transform
-from .bundles import dot, four_dots, larger_ratio, scale_and_norm
+from .bundles import apply_factor, dot, four_dots, larger_ratio, scale_and_norm
 from .compiler import routine
 from .row_buffers import RowBuffers, row_range
 from .simd import (
@@ -16,7 +16,6 @@ from .simd import (
     as_doubles,
     as_vectors,
     inlined,
-    jitable,
     splat,
     sqrt,
     where,
@@ -75,21 +74,6 @@ def carve_bundle(memory: Pointer, P: int, k: int) -> Bundle:
         rank_tolerance=by_column + (2 * P + 2),
         spare=by_column + (2 * P + 3),
     )
-
-
-@jitable
-def _apply(out: Pointer, F: Pointer, transpose: bool, v: Pointer, P: int, k: int) -> None:
-    """out = Fv or F'v for upper triangular F, in an order that lets `out` be `v`."""
-    for turn in range(P):
-        i = P - 1 - turn if transpose else turn
-        row, step, first, count = (
-            (F + i, P, 0, i + 1) if transpose else (F + i * (P + 1), 1, i, P - i)
-        )
-        to, source = out + i * k, v + first * k
-        for j in range(0, k - 3, 4):
-            to[j], to[j + 1], to[j + 2], to[j + 3] = four_dots(source + j, 1, k, row, step, count)
-        for j in range(k & -4, k):
-            to[j] = dot(source + j, k, row, step, count)
 
 
 @inlined
@@ -194,7 +178,7 @@ def newton_step(B: Bundle, P: int, k: int, mode: int) -> int:
             B.step[i * k + j] = (
                 of_ridge if mode == PRECONDITIONED else of_ridge + B.cross[i * k + j]
             )
-    _apply(B.step, B.F, True, B.step, P, k)
+    apply_factor(B.step, B.F, True, B.step, P, k)
     if mode == PRECONDITIONED:
         for i in range(P):
             for t in range(i + 1):
@@ -205,13 +189,13 @@ def newton_step(B: Bundle, P: int, k: int, mode: int) -> int:
             for j in range(k):
                 B.step[i * k + j] += B.cross[i * k + j]
         factor(B.gram, B.gram, B.lower, P)
-        _apply(B.step, B.lower, True, B.step, P, k)
-        _apply(B.lower, B.F, False, B.lower, P, P)
+        apply_factor(B.step, B.lower, True, B.step, P, k)
+        apply_factor(B.lower, B.F, False, B.lower, P, P)
         for i in range(P * P):
             B.F[i] = B.lower[i]
     for j in range(k):
         B.rss[j] -= dot(B.step + j, k, B.step + j, k, P)
-    _apply(B.step, B.F, False, B.step, P, k)
+    apply_factor(B.step, B.F, False, B.step, P, k)
     for i in range(P):
         for j in range(k):
             step, coef = B.step[i * k + j], B.coef[i * k + j]

@@ -18,13 +18,13 @@ from .. import passes
 from ..results import Totals
 from ..tolerances import Tolerances
 from .buffers import Buffer, entry
-from .bundles import dot, inflations, larger_ratio, scale_and_norm
+from .bundles import apply_factor, dot, inflations, larger_ratio, scale_and_norm
 from .calls import Input, Output, Result, launch, unpack
 from .handler import FINISHED, NO_MEMORY, schedule
-from .row_buffers import PLAIN_ROWS, RowArguments, open_rows, row_arguments, row_range
+from .in_lanes import load_lanes, locate, locate_lanes
+from .row_buffers import PLAIN_ROWS, RowArguments, open_rows, row_arguments
 from .simd import (
     LANES,
-    Array,
     Lanes,
     Pointer,
     absolute,
@@ -32,6 +32,7 @@ from .simd import (
     as_bytes,
     as_doubles,
     as_vectors,
+    as_words,
     bits,
     is_null,
     jitable,
@@ -44,12 +45,13 @@ from .simd import (
     where,
 )
 from .solutions import SolutionOutputs, solution_outputs
-from .tiles import RowRange, TileShape
+from .tiles import TileShape
 
 CHUNK = 128  # suffixes that are kept at a time; the others are rebuilt from checkpoints
 # A heavy row that is not the pivot leaves its rounding in the light ones, eps over this share.
 LEAST_PIVOT_SHARE = 1e-3
 MOST_COLUMNS, MOST_TARGETS = 32, 16  # beyond these, a chunk of suffixes outgrows the cache
+MOST_WITHOUT_SUFFIXES = 65  # beyond this, the blocks' matrix products are quicker
 
 
 class Call(NamedTuple):
@@ -58,6 +60,7 @@ class Call(NamedTuple):
     ridge: Input
     log_decay: Input
     stretch: int
+    by_series: bool  # whether each lane has a series of its own
     tolerances: Tolerances
     out: SolutionOutputs
     weight: Output
@@ -69,9 +72,12 @@ class Call(NamedTuple):
 
 
 class Series(NamedTuple):
-    rows: RowRange
-    log_weights: Array
-    stretch: int
+    """What the lanes read: stretches of one series, or whole series of their own."""
+
+    starts: Pointer  # the addresses of each lane's X, then of y, w and log w
+    dtypes: tuple[int, int, int, int]
+    n: int
+    apart: int  # the time from one lane to the next
 
 
 class LanePlaces(NamedTuple):
@@ -169,22 +175,24 @@ def _clear(T: Pointer, S: State) -> None:
 def _add_row(
     T: Pointer, B: Pointer, L: TileShape, S: State, series: Series, time: int, log_factor: float
 ) -> None:
-    """Add the row at `time` in the first lane, and those a stretch apart in the others."""
-    rows, logs, stretch = series
+    """Add the row at `time` in the first lane, and its counterparts in the others."""
+    starts, dtypes = as_words(series.starts), series.dtypes
     P, q = L.P, L.P + L.k
     _clear(B, S)
     for b in range(LANES):
-        at, own = time + b * stretch, as_doubles(B) + b
-        if not 0 <= at < rows.end:
+        at, own = time + b * series.apart, as_doubles(B) + b
+        if not 0 <= at < series.n:
             continue
-        w = read_one(rows.w, at) if rows.w[0] else 1.0
+        X, Y = (starts[b], dtypes[0]), (starts[LANES + b], dtypes[1])
+        W, logs = (starts[2 * LANES + b], dtypes[2]), (starts[3 * LANES + b], dtypes[3])
+        w = read_one(W, at) if W[0] else 1.0
         if w != 0:
             own[0] = own[S.counts * LANES] = 1.0
             own[(S.counts + 1) * LANES], own[S.weights * LANES] = read_one(logs, at), w
             for j in range(L.p):
-                own[(L.ones + j) * LANES] = read_one(rows.X, at * L.p + j)
+                own[(L.ones + j) * LANES] = read_one(X, at * L.p + j)
             for c in range(L.k):
-                y = read_one(rows.y, at * L.k + c)
+                y = read_one(Y, at * L.k + c)
                 own[(P + c) * LANES] = own[(S.mean + c) * LANES] = y
     present = B[S.counts] > 0.0
     for j in range((S.size - S.extremes) // 2):
@@ -215,12 +223,16 @@ def _solve(
         for i in range(j):
             F[i * P + j] = (zero - dot(F + (i * P + i), 1, T + (i * q + j), q, j - i)) * inverse
             F[j * P + i] = zero
+    for i in range(P):
+        for c in range(k):
+            out[i * k + c] = T[i * q + P + c]
+    apply_factor(out, F, False, out, P, k)
     ratio = zero
     for c in range(k):
         rss[c] = T[P * q + c]
         squares = rss[c] + dot(T + (P + c), q, T + (P + c), q, P)
         for i in range(P):
-            coef = out[i * k + c] = dot(F + (i * P + i), 1, T + (i * q + P + c), q, P - i)
+            coef = out[i * k + c]
             rss[c] -= ridge[i] * coef * coef
             doubts += coef * 0.0
         doubts += rss[c] * 0.0
@@ -247,7 +259,7 @@ def _store(out: Buffer, source: Pointer, size: int, lanes: LanePlaces) -> None:
 
 
 def solve_stretches(frame: int, begin: int, end: int) -> int:
-    """A unit is `LANES` stretches of one series."""
+    """A unit is `LANES` stretches of one series; or one series, of which `LANES` go together."""
     call, parts = unpack(frame, Call), schedule(frame).parts
     data, stretch = open_rows(call.rows, call.out.coef), call.stretch
     L, n, P, k = data.L, data.n, data.L.P, data.L.k
@@ -255,30 +267,36 @@ def solve_stretches(frame: int, begin: int, end: int) -> int:
     counts = P * q + 3 * k + 2
     S = State(P * q + k, counts - k, counts, counts + 2, counts + 2 + 2 * levels)
     size, chunks = S.size, (stretch + CHUNK - 1) // CHUNK
-    memory = allocate(LANES * (size * (5 + CHUNK + chunks) + 2 * P))
+    has_suffixes = stretch < n  # an expanding window has only a prefix
+    kept = CHUNK + chunks if has_suffixes else 0
+    memory = allocate(LANES * (4 + size * (5 + kept) + 2 * P))
     if is_null(memory):
         return NO_MEMORY
-    prefix = as_vectors(memory)
+    prefix = as_vectors(memory) + 4
     window, spare, out = prefix + size, prefix + 2 * size, prefix + 3 * size
     ridge, suffixes = out + (size + P), out + (size + 2 * P)
     checkpoints = suffixes + CHUNK * size
-    has_suffixes = stretch < n  # an expanding window has only a prefix
-    for unit in range(begin, end):
+    dtypes = data.X.array[1], data.y.array[1], data.w.array[1], call.log_weights.array[1]
+    series = Series(memory, dtypes, n, 0 if call.by_series else stretch)
+    for unit in range(begin, end, LANES if call.by_series else 1):
         problem, start = unit // parts, unit % parts * LANES * stretch
-        log_weights = entry(call.log_weights, data.batch, problem)
-        series = Series(row_range(data, problem), log_weights, stretch)
+        problems = min(LANES, end - unit) if call.by_series else 1
+        locate(memory, data, problem, problems)
+        locate_lanes(memory + 3 * LANES, call.log_weights, data.batch, problem, problems)
         log_decay = read_one(entry(call.log_decay, data.batch, problem), 0)
-        own_ridge = entry(call.ridge, data.batch, problem)
-        for i in range(P):
-            ridge[i] = splat(read_one(own_ridge, i) if call.ridge.size else 0.0)
+        load_lanes(ridge, call.ridge, P, data.batch, problem, problems)
+        # A ridge that neither decays nor leaves can be the first rows, once and for all.
+        starts_with_ridge = call.ridge.size > 0 and log_decay == 0 and not has_suffixes
+        _clear(prefix, S)
+        for i in range(P if starts_with_ridge else 0):
+            prefix[i * q + i] = sqrt(ridge[i])
 
         # The suffix for place s of a stretch holds the rows after s in the stretch before.
-        _clear(prefix, S)
         _clear(window, S)
-        for s in range(stretch - 1, -1, -1):
+        for s in range(stretch - 1 if has_suffixes else -1, -1, -1):
             if s % CHUNK == CHUNK - 1 or s == stretch - 1:
                 _copy(checkpoints + s // CHUNK * size, window, L, S, 0.0)
-            if s < CHUNK or not has_suffixes:
+            if s < CHUNK:
                 break
             age = stretch - 1 - s
             _add_row(window, spare, L, S, series, start - stretch + s, log_decay * age)
@@ -298,7 +316,7 @@ def solve_stretches(frame: int, begin: int, end: int) -> int:
             if has_suffixes:
                 _copy(spare, suffixes + s % CHUNK * size, L, S, log_decay * (s + 1))
                 _merge(window, spare, L, S, P)
-            if call.ridge.size:
+            if call.ridge.size and not starts_with_ridge:
                 _clear(spare, S)
                 for i in range(P):
                     spare[i * q + i] = sqrt(ridge[i])
@@ -308,7 +326,7 @@ def solve_stretches(frame: int, begin: int, end: int) -> int:
             for j in range(levels):
                 high, low = window[S.extremes + 2 * j], 0.0 - window[S.extremes + 2 * j + 1]
                 window[S.extremes + j] = where(high == low, high, np.inf)
-            count = min(LANES, (n - start - s - 1) // stretch + 1)
+            count = max(problems, min(LANES, (n - start - s - 1) // stretch + 1))
             lanes = LanePlaces(problem * n + start + s, stretch, count)
             _store(call.out.coef, out, P * k, lanes)
             _store(call.out.inverse_factor, out + P * k, P * P, lanes)
@@ -331,7 +349,9 @@ def solve_stretches(frame: int, begin: int, end: int) -> int:
     return FINISHED
 
 
-def _applies(rows: Rows, *_: object, **__: object) -> bool:
+def _applies(rows: Rows, *_: object, window: int, **__: object) -> bool:
+    if window >= rows.n:
+        return max(rows.P, rows.k) <= MOST_WITHOUT_SUFFIXES
     return rows.P <= MOST_COLUMNS and rows.k <= MOST_TARGETS
 
 
@@ -346,12 +366,14 @@ def solve_windows(
     with_levels: bool,
 ) -> tuple[Solution, Totals]:
     n, P, k, stretch = rows.n, rows.P, rows.k, min(window, rows.n)
+    batch, by_series = rows.batch_with(ridge, log_decay), stretch == n and log_decay.size == 1
     call = Call(
         rows=row_arguments(rows),
         log_weights=jnp.log(rows.weights()),
         ridge=ridge,
         log_decay=log_decay,
         stretch=stretch,
+        by_series=by_series,
         tolerances=tolerances,
         out=solution_outputs(P, k, True, n),
         weight=Result((n,)),
@@ -362,9 +384,8 @@ def solve_windows(
         levels=Result((n, P if with_levels else 0)),
     )
     cycles, parts = n * (100 + P * P * (P + k) // 2), -(-n // (LANES * stretch))
-    done = launch(
-        solve_stretches, call, rows.batch_with(ridge, log_decay), cycles=cycles, parts=parts
-    )
+    bundle = LANES if by_series else 1
+    done = launch(solve_stretches, call, batch, cycles=cycles // bundle, parts=parts, bundle=bundle)
     totals = Totals(
         nobs=done.out.nobs,
         weight=done.weight,
