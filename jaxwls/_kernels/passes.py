@@ -75,6 +75,7 @@ def _refined_solve(
     solution = cholesky.refine(first, ridge, functools.partial(moments, rows))
     if rank_tolerance is not None:
         row_sums = semidefinite.RowSums(
+            n=rows.n,
             moments=lambda coef: moments(rows, coef, None),
             violations=lambda null: semidefinite.violations(rows, null, rank_tolerance),
         )

@@ -35,6 +35,7 @@ def solve_singular_chunk(
     own = chunk.without_rows()
     tolerance = to_float64(own.rank_tolerance)
     sums = semidefinite.RowSums(
+        n=chunk.problem.rows.n,
         moments=lambda coef: chunk.sum(lambda rows: passes.moments.on_tile(rows, coef, None)),
         violations=lambda null: chunk.sum(
             lambda rows: semidefinite.violations(rows, null, tolerance)

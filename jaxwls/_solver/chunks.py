@@ -152,4 +152,7 @@ def redo(
         found = solve(chunk, jax.tree.map(chunk.pick, results))
         return done + size, jax.tree.map(update, results, found)
 
-    return lax.while_loop(lambda state: state[0] < queue.length, step, (jnp.int32(0), results))[1]
+    start = jnp.int32(0), results
+    if wanted.size == 1:  # XLA would hoist all of the work out of a loop, even if that never turns
+        return lax.cond(wanted.any(), lambda: step(start)[1], lambda: results)
+    return lax.while_loop(lambda state: state[0] < queue.length, step, start)[1]

@@ -18,6 +18,7 @@ from ..._core.linalg import matmul
 from ..._core.masking import divide, finite, masked, masked_columns
 from ..._core.rows import Rows
 from ..._core.solution import Solution
+from ..._jax.float64 import to_float64
 from ..results import Moments
 from ..tolerances import LEAST_PIVOT, MOST_MEAN_INFLATION, Tolerances
 from . import cholesky
@@ -26,6 +27,7 @@ from . import cholesky
 class RowSums(NamedTuple):
     """The passes over a problem's rows, however those are read."""
 
+    n: int
     moments: Callable[[Array | None], Moments]  # from the coefficients
     violations: Callable[[Array], Array]  # from the null vectors
 
@@ -41,24 +43,44 @@ def violations(rows: Rows, null: Array, tolerance: Array) -> Array:
     return summed(count, rows, null, jnp.broadcast_to(tolerance, null.shape[:-2]))
 
 
-def _pivoted_factor(A: Array, nobs: Array, ones: bool) -> tuple[Array, Array]:
-    """For a unit diagonal: F in the basic columns and null vectors in the rest, and the mask."""
-    columns = jnp.arange(A.shape[-1])
+class _Elimination(NamedTuple):
+    """Column t of each matrix is from step t."""
 
-    def step(t: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        rest, B, is_basic = state
-        shares = jnp.where(is_basic, 0, jnp.diagonal(rest, 0, -2, -1))
+    lower: Array  # the factor
+    inverse: Array
+    shares: Array  # of each column outside the basic ones
+    step: Array  # at which each column became basic, or −1
+
+
+def _pivoted_factor(A: Array, nobs: Array, ones: bool, most: int) -> tuple[Array, Array]:
+    """For a unit diagonal: F in the basic columns and null vectors in the rest, and the mask."""
+    columns, steps = jnp.arange(A.shape[-1]), jnp.arange(min(A.shape[-1], most))
+
+    def eliminate(t: Array, state: _Elimination) -> _Elimination:
+        is_basic = state.step >= 0
+        shares = jnp.where(is_basic, 0, state.shares)
         pivot = jnp.where(t < ones, 0, shares.argmax(-1))[..., None]
         share = jnp.take_along_axis(shares, pivot, -1)
         goes_on = (share > LEAST_PIVOT) & (t < nobs[..., None])
-        inverse, at_pivot = jnp.where(goes_on, lax.rsqrt(share), 0), goes_on & (columns == pivot)
-        lower, f = (jnp.take_along_axis(a, pivot[..., None], -1) for a in (rest, B))
-        lower, f = masked(~is_basic, lower) * inverse[..., None], f * inverse[..., None]
-        B = masked_columns(at_pivot, f, B - f * lower.mT)
-        return rest - lower * lower.mT, B, is_basic | at_pivot
+        scale, at_pivot = jnp.where(goes_on, lax.rsqrt(share), 0), goes_on & (columns == pivot)
+        column, row = (jnp.take_along_axis(a, pivot[..., None], -2) for a in (A, state.lower))
+        lower = masked(~is_basic, column[..., 0, :] - (state.lower * row).sum(-1)) * scale
+        inverse = (at_pivot - (state.inverse * row).sum(-1)) * scale
+        return _Elimination(
+            lower=state.lower.at[..., t].set(lower),
+            inverse=state.inverse.at[..., t].set(inverse),
+            shares=shares - lower**2,
+            step=jnp.where(at_pivot, t, state.step),
+        )
 
-    start = A, jnp.broadcast_to(jnp.eye(len(columns)), A.shape), jnp.zeros(A.shape[:-1], bool)
-    return lax.fori_loop(0, len(columns), step, start)[1:]
+    nothing, diagonal = jnp.zeros((*A.shape[:-1], len(steps))), jnp.diagonal(A, 0, -2, -1)
+    start = _Elimination(nothing, nothing, diagonal, jnp.full(diagonal.shape, -1))
+    end = lax.fori_loop(0, len(steps), eliminate, start)
+    is_basic = end.step >= 0
+    mixes = masked(is_basic, to_float64(end.step[..., None] == steps), -end.lower)
+    return matmul(end.inverse, mixes.mT) + masked_columns(
+        ~is_basic, jnp.eye(len(columns))
+    ), is_basic
 
 
 def solve(rows: Rows, sums: RowSums, rank_tolerance: Array, tolerances: Tolerances) -> Solution:
@@ -67,7 +89,7 @@ def solve(rows: Rows, sums: RowSums, rank_tolerance: Array, tolerances: Toleranc
     diagonal, is_slope = jnp.diagonal(plain.gram, 0, -2, -1), jnp.arange(P) >= rows.ones
     scales = divide(1, jnp.sqrt(diagonal), 1)[..., None]
     gram, nobs = finite(scales * plain.gram * scales.mT), plain.nobs
-    unit, is_basic = _pivoted_factor(gram, nobs, rows.ones)
+    unit, is_basic = _pivoted_factor(gram, nobs, rows.ones, sums.n)
     rank, inflation = is_basic.sum(-1), (masked_columns(is_basic, unit) ** 2).sum((-2, -1))
     F, has_residuals = masked_columns(is_basic, scales * unit), rank < nobs
 
