@@ -39,6 +39,22 @@ def test_shared_arguments(shared):
     assert_near(jax.jit(both(jaxwls.solve))(*args), in_float64(both(spelt_out), *args), 1e-6)
 
 
+def test_the_gradient_along_a_path_of_ridges():
+    ridges = np.geomspace(0.01, 100, 5)[:, None, None]
+
+    def by_hand(X, y, w):
+        weighted = X.mT * w[..., None, :]
+        gram = weighted @ X + ridges[..., None] * jnp.eye(3)
+        return jnp.linalg.solve(gram, weighted @ y[..., None])[..., 0]
+
+    def gradient(f):
+        return in_float64(
+            jax.grad(lambda *a: jnp.sin(f(*a)).sum(), (0, 1, 2)), *sample(0, 2, 13, 3)
+        )
+
+    assert_near(gradient(functools.partial(jaxwls.solve, ridge=ridges)), gradient(by_hand), 1e-11)
+
+
 @pytest.mark.parametrize(
     ("X", "y", "w", "limit"),
     [

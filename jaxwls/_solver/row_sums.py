@@ -20,6 +20,7 @@ from .._jax.tiles import zeros_like_result
 from .._kernels import passes
 from .._kernels.portable import score as reference
 from .._kernels.results import Fixed, Moments, RowTangents, Terms, Wanted
+from . import ridge_path
 
 
 def row_tangents(change: Rows) -> RowTangents:
@@ -34,6 +35,8 @@ def term_tangents(rows: Rows, tangents: RowTangents, at: Fixed, *names: str) -> 
         return reference.term_tangents(*fixed, tangents, frozenset(names))
 
     def backward(fixed: tuple[Rows, Fixed], given: Terms) -> RowTangents:
+        if ridge_path.applies(*fixed, given):
+            return ridge_path.row_cotangents(*fixed, given, wanted=wanted)
         return passes.row_cotangents(*fixed, given, wanted=wanted)
 
     if not is_perturbed(tangents):
