@@ -23,6 +23,7 @@ SECTIONS = {
     "hard": overheads.hard_batches,
     "small": overheads.small_fits,
     "startup": overheads.startup,
+    "compiling": overheads.new_shapes,
     "structure": structure.from_shapes,
     "training": training.ratios,
     "pytorch": pytorch.steps,

@@ -1,17 +1,34 @@
 """What the guarantees cost: hard problems in a batch, tiny calls, and starting up."""
 
+import functools
 import os
 import subprocess
 import sys
 import tempfile
+import time
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+import statsmodels.api as sm
 
 import jaxwls
 
 from .peers import NORMAL, fastest
 from .stacks import SHAPES
-from .tools import milliseconds, problems, ratio, row, size, table, to_jax
+from .structure import dual_ridge
+from .tools import (
+    jax_gradient,
+    milliseconds,
+    problems,
+    ratio,
+    row,
+    size,
+    table,
+    to_jax,
+    to_torch,
+    torch_gradient,
+)
 
 
 def hard_batches():
@@ -70,3 +87,33 @@ def startup():
                 subprocess.check_output(command, env=environment).split() for _ in range(2)
             )
         row(f"`{call}`", float(later[0]), float(first[1]), float(later[1]))
+
+
+def _seconds(fun, *args):
+    start = time.perf_counter()
+    jax.block_until_ready(fun(*args))
+    return time.perf_counter() - start
+
+
+def _in_the_dual(X, y, w):
+    return dual_ridge(jnp.linalg.solve, X, y[..., None], w)
+
+
+def new_shapes():
+    """The kernels are compiled already, so each figure is of the second of two shapes."""
+    header = "jitted step", "hand-written", "ratio", "eager PyTorch step"
+    table("Seconds for the first step with gradients, at a new n", "batch × n × p", *header)
+    for p, ridge, peer in [
+        (6, 0.0, NORMAL["JAX normal equations, LU"][1]),
+        (500, 1.0, _in_the_dual),
+    ]:
+        layer = functools.partial(jaxwls.solve, ridge=ridge)
+        for n in (63, 64):
+            arrays = problems(32, n, p)
+            ours, by_hand = (_seconds(jax_gradient(f), *to_jax(*arrays)) for f in (layer, peer))
+            eager = _seconds(torch_gradient(layer), *to_torch(*arrays, grad=True))
+        row(size((32, n, p)), ours, by_hand, ratio(ours, by_hand), eager)
+
+    X, y, _ = problems(50, 1000, dtype=np.float64)
+    table("`fit` at 50 × 1,000 in float64, ms", "jaxwls", "statsmodels")
+    row(milliseconds(jaxwls.fit, X, y), milliseconds(lambda: sm.OLS(y, X).fit().params))
