@@ -43,9 +43,9 @@ def test_the_gradient_along_a_path_of_ridges():
     ridges = np.geomspace(0.01, 100, 5)[:, None, None]
 
     def by_hand(X, y, w):
-        weighted = X.mT * w[..., None, :]
-        gram = weighted @ X + ridges[..., None] * jnp.eye(3)
-        return jnp.linalg.solve(gram, weighted @ y[..., None])[..., 0]
+        X, y, weighted = X[None], y[None], (X.mT * w[..., None, :])[None]
+        gram = weighted @ X + ridges[..., None] * np.eye(3)
+        return (jnp.linalg.inv(gram) @ weighted @ y[..., None])[..., 0]
 
     def gradient(f):
         return in_float64(
@@ -213,7 +213,7 @@ def gradient_of(fit_of):
 
 def test_expanding_windows_under_a_ridge_have_right_derivatives():
     X, y, w = sample(3, 5, 12, 2)
-    w[0, 4], ages = 0, np.arange(12)[:, None] - np.arange(12)
+    w[0, 4], ages = 0, np.arange(12.0)[None, :, None] - np.arange(12)
 
     def loss(fit):
         return sum(jnp.sin(a[:, 3:]).sum() for a in (fit.coef, fit.stderr, fit.r_squared, fit.aic))

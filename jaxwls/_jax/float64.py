@@ -255,11 +255,12 @@ def _transpose(cotangents: Sequence, *args: PyTree, region: Region, **_: object)
     return replaced(nothing, places, found)
 
 
-def _prune(is_used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _prune(is_used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Drop the tangents that no used result depends on, so that no backward pass runs for them.
 
     All other inputs stay, as the trace for another platform may read them.
     """
+    equation = rest[-1]  # later versions of JAX pass more before it
     region, inputs = equation.params["region"], equation.invars
     if not (any(is_used) and region.tangents):
         return [any(is_used)] * len(inputs), equation if any(is_used) else None
