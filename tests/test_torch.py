@@ -191,6 +191,19 @@ def test_export_finds_which_sizes_go_together():
     assert list(map(str, coef.shape)) == [str(X.shape[0]), str(X.shape[2] + 1)]
 
 
+@cases(
+    "ridge",
+    [lambda X: X.shape[0], lambda X: 1 / X.shape[0], lambda X: X.mean().item()],
+    ids=["size", "ratio", "item"],
+)
+def test_an_exported_ridge_may_follow_a_size_or_a_value(ridge):
+    layer = Layer(lambda X, y, w: jaxwls.solve(X, y, w, ridge=ridge(X)))
+    sizes = [{0: torch.export.Dim("batch")}] * 3
+    program = torch.export.export(layer, draw(1, batch=9), dynamic_shapes=sizes)
+    args = draw()
+    close(program.module()(*args), by_hand(*args, ridge(args[0])))
+
+
 def test_numpy_scalars_are_stored_by_name():
     layer = Layer(lambda *a: jaxwls.solve(*a, ridge=np.float32(0.5), intercept=np.True_))
     graph = torch.export.export(layer, draw()).graph

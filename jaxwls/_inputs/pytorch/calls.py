@@ -14,6 +14,9 @@ from ..._jax.records import PyTree
 from . import decorators, fake, operator, programs
 from .programs import LocalCall
 
+# What `torch.export` makes of a dynamic size, or of `item()`
+SYMBOLS: tuple[Any, ...] = torch.SymInt, torch.SymFloat
+
 # By call and dtypes. The operator returns a flat list, and sizes never change a result's structure.
 _result_trees: dict[tuple, jax.tree_util.PyTreeDef] = {}
 
@@ -32,7 +35,7 @@ def _to_tensor(value: Any) -> torch.Tensor:
             # As a factor it stays a variable of the graph, so a new value does not recompile that.
             return torch.ones((), dtype=torch.float64, device="cpu") * value
         return torch.from_numpy(np.asarray(value))
-    if type(value) is float:
+    if type(value) is float or isinstance(value, SYMBOLS):
         return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
     array = np.asarray(value)
     # PyTorch takes no read-only memory, no negative strides and none of NumPy's extension floats.
@@ -53,7 +56,8 @@ def _literal(option: Any) -> object:
 def _is_array(value: object) -> bool:
     if isinstance(value, (list, tuple)):
         return all(isinstance(item, (int, float)) for item in value)
-    return isinstance(value, (torch.Tensor, float, np.floating)) or type(value) is np.ndarray
+    is_number = isinstance(value, (float, np.floating, *SYMBOLS))
+    return is_number or isinstance(value, torch.Tensor) or type(value) is np.ndarray
 
 
 def can_store(positional: tuple[str, ...], args: tuple, kwargs: dict[str, object]) -> bool:
