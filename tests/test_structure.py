@@ -228,7 +228,8 @@ def test_expanding_windows_under_a_ridge_have_right_derivatives():
     both = [jax.jit(jax.value_and_grad(f, range(5))) for f in (ours, one_by_one)]
     for decay, ridge in [(1.0, 0.5), (0.9, 2.0), (0.9, 1e-9)]:  # the last is too small for a scan
         with jax.enable_x64(True):
-            assert_near(*(step(X, y, w, decay, ridge) for step in both), 1e-9)
+            found = (tuple(jax.tree.leaves(step(X, y, w, decay, ridge))) for step in both)
+            assert_near(*found, 1e-9)
 
 
 def test_rolling_gradient_with_options():

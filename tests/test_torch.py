@@ -245,6 +245,14 @@ def test_a_bad_value_raises_only_in_eager_code(layer):
         layer(X, y, w)
 
 
+def test_advice_for_sparse_tensors_and_lists_of_parameters():
+    X, y, w = draw(grad=True)
+    with pytest.raises(TypeError, match=r"X\.to_dense"):
+        jaxwls.solve(X.detach().to_sparse(), y)
+    with pytest.raises(TypeError, match=r"w is a list .* torch\.stack"):
+        jaxwls.solve(X, y, list(w))
+
+
 def test_a_bad_value_raises_under_grad():
     X, y, w = draw()
     with pytest.raises(ValueError, match="w is negative"):

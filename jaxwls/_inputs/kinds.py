@@ -32,7 +32,11 @@ def _accept(name: str, value: Any) -> Accepted:
     if is_tensor(value):
         if value.is_complex():
             raise TypeError(f"{name} is complex ({value.dtype}); jaxwls fits real data only")
+        if value.is_sparse or value.is_sparse_csr:
+            raise TypeError(f"{name} is a sparse tensor; pass {name}.to_dense()")
         return value
+    if isinstance(value, list | tuple) and any(getattr(a, "requires_grad", False) for a in value):
+        raise TypeError(f"{name} is a list of tensors with gradients; join them with torch.stack")
     if (frame := frames.read(value)) is not None:
         return frames.to_numpy(name, frame)
     if _holds_more_than_values(value):
