@@ -78,6 +78,16 @@ def test_the_dual():
     assert_near((tangent, backward), (want, want.sum()), 1e-10)
 
 
+def test_a_short_float32_problem_under_a_ridge_that_qr_must_solve():
+    X, y, _ = (a.astype(np.float32) for a in sample(0, 5, 12))
+    ridge = 2.0**-38
+    gradient = jax.grad(lambda y: jaxwls.solve(jnp.asarray(X), y, ridge=ridge).sum())(
+        jnp.asarray(y)
+    )
+    K = rational(X) @ rational(X).T + np.diag([Fraction(ridge)] * 5)
+    assert_near(gradient, solve_exactly(K, rational(X).sum(1))[0].astype(float), 1e-6)
+
+
 def test_sharded_rows():
     args, direction = with_direction(N, P, [1e30, 1e14])
     mesh = jax.make_mesh((2,), ("rows",), (AxisType.Auto,), devices=jax.devices("cpu"))

@@ -38,7 +38,8 @@ SMALL_MATRICES, ROW_VALUES = 12, 8
 LEAST_RATIO_IN_FLOAT32, LEAST_RATIO_IN_FLOAT64 = 1e5, 1e4
 # They lose no more than eps times `Solution.cancellation`, which float32 does not show below this.
 LEAST_CANCELLATION_IN_FLOAT32 = 1e8
-MOST_CANCELLATION = 1e14  # that a first pass can measure
+# Under a ridge, an rss that is rounding hides the rest, so the inflation alone must be enough.
+MOST_CANCELLATION = 1e10
 
 
 def are_possible(problem: Problem) -> bool:

@@ -1,6 +1,6 @@
 """The backward pass of problems that share all their rows, as on a path of ridges.
 
-With β₀ from the first, each score is that at β₀ plus X'WX·(β₀ − β). So one pass serves them all.
+For any β₀, each score is that at β₀ plus X'WX·(β₀ − β). So one pass serves them all.
 """
 
 import math
@@ -36,9 +36,11 @@ def row_cotangents(rows: Rows, at: Fixed, given: Terms, *, wanted: Wanted) -> Ro
         return jnp.moveaxis(vectors, axes, range(-len(axes), 0)).reshape(*rows.batch, rows.P, -1)
 
     def at_once() -> RowTangents:
-        first = coef[tuple(slice(size) for size in rows.batch)]
+        sizes = abs(coef).sum((-2, -1), keepdims=True)  # a huge β₀ would round all the others
+        is_least = sizes == sizes.min(axes, keepdims=True)
+        base = (is_least * coef).sum(axes, keepdims=True) / is_least.sum(axes, keepdims=True)
         terms = Terms(score=u.sum(axes, keepdims=True), gram=side_by_side(u))
-        fixed = Fixed(first, B=side_by_side(first - coef))
+        fixed = Fixed(base, B=side_by_side(base - coef))
         return passes.row_cotangents(rows, fixed, terms, wanted=wanted)
 
     if given.null is None:
