@@ -68,9 +68,8 @@ def _moment_tangents_jvp(P: int, primals: tuple, tangents: tuple) -> tuple[tuple
     tangent = linear_map(forward, backward, primals, of_rows) if any(wanted) else zeros
     if of_decay is None:
         return zeros, tangent
-    return zeros, jax.tree.map(
-        jnp.add, tangent, sparse_jvp(moments, primals, (None, None, of_decay))[1]
-    )
+    by_decay = sparse_jvp(moments, primals, (None, None, of_decay))[1]
+    return zeros, jax.tree.map(jnp.add, tangent, by_decay)
 
 
 def _running_totals(series: Series) -> Totals:

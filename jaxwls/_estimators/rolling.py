@@ -82,12 +82,10 @@ def _in_tiles(series: Series, options: Options) -> Estimates:
     # Windows of about P rows are singular or ill-conditioned by chance, so the kernel would leave
     # some to be redone. They go by blocks at once, and so does a series that is little longer.
     early = 2 * rows.P + 4
-    arrays, settings = _kernel_arguments(series, options)
-    is_short = series.problem.ridge is None and series.n <= 4 * early
-    if is_short or not passes.solve_windows.has_kernel(*arrays, **settings):
+    least_tile = jax.tree.map(lambda a: a[(slice(1),) * series.time_axis], series)
+    arrays, settings = _kernel_arguments(least_tile, options)
+    if series.n <= 4 * early or not passes.solve_windows.has_kernel(*arrays, **settings):
         return _by_blocks(series, options)
-    if series.problem.ridge is not None:  # which settles the first windows too
-        return _revised(_by_kernel(series, options), series, options)
     # Unlike a plain update, a loop is not fused with the arithmetic behind the kernel's fits, which
     # XLA:CPU would then run twenty times slower.
     first, is_early = _by_blocks(_times(series, 0, early), options), jnp.arange(series.n) < early

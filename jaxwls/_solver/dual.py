@@ -63,9 +63,8 @@ def solve(problem: Problem, request: Request) -> Solved:
     else:
         first, needs_picks = reduced(pick=False)
     if request.fast_path_only:
-        return lifted(
-            first._replace(verdict=jnp.where(needs_picks, verdicts.NEEDS_QR, first.verdict))
-        )
+        verdict = jnp.where(needs_picks, verdicts.NEEDS_QR, first.verdict)
+        return lifted(first._replace(verdict=verdict))
     thorough = jax.jit(lambda: lifted(reduced(pick=True)[0]), inline=True)  # traced once
     shapes = jax.eval_shape(thorough)
 

@@ -21,11 +21,10 @@ from .._kernels.tolerances import SMALLEST_MOMENT
 from . import heavy_rows
 from .ladder import Request
 
-# Nothing is refined, so β has an error of eps times K's mean inflation. That must vanish in
-# float32's rounding, and in float64 be within a digit of QR's.
-MOST_INFLATION_IN_FLOAT32, MOST_INFLATION_IN_FLOAT64 = 1e4, 32.0
-# Residuals and the inverse lose w‖x‖²/λ on top of that. These leave them 1e-8 and 1e-11.
-MOST_LOSS_IN_FLOAT32, MOST_LOSS_IN_FLOAT64 = 1e8, 1e5
+# On K's mean inflation, and on that times w‖x‖²/λ. Nothing is refined, so β loses the first, which
+# must not show in float32, and in float64 stay within a digit of QR. Residuals and the inverse lose
+# the second, which leaves them 1e-8 and 1e-11.
+LIMITS_IN_FLOAT32, LIMITS_IN_FLOAT64 = (1e4, 1e8), (32.0, 1e5)
 NOISE_OF_AN_ABSENT_ROW = 1e300  # leaves nothing of it in F
 
 
@@ -70,14 +69,11 @@ def solve(problem: Problem, live: Array, request: Request) -> tuple[DualSolution
 
     inflation = divide((precisions * diagonal).sum(-1), nobs)
     loss = inflation * divide(diagonal, noise).max(-1)
-    is_sound = ((nobs > 0) | (not rows.ones)) & (ridge[..., 0] > 0) & jnp.isfinite(ridge[..., 0])
-    is_sound &= (~live | ((noise > SMALLEST_MOMENT) & (noise < 1 / SMALLEST_MOMENT))).all(-1)
-    is_sound &= jnp.isfinite(rss.sum(-1) + column.sum((-2, -1)))
-    is_sound &= inflation < (
-        MOST_INFLATION_IN_FLOAT32 if problem.is_single else MOST_INFLATION_IN_FLOAT64
-    )
-    if request.complete:
-        is_sound &= loss < (MOST_LOSS_IN_FLOAT32 if problem.is_single else MOST_LOSS_IN_FLOAT64)
+    most_inflation, most_loss = LIMITS_IN_FLOAT32 if problem.is_single else LIMITS_IN_FLOAT64
+    is_in_range = (noise > SMALLEST_MOMENT) & (noise < 1 / SMALLEST_MOMENT)
+    is_sound = (ridge[..., 0] > 0) & (is_in_range | ~live).all(-1) & ((nobs > 0) | (not rows.ones))
+    is_sound &= jnp.isfinite(ridge[..., 0] + rss.sum(-1) + column.sum((-2, -1)))
+    is_sound &= (inflation < most_inflation) & ((loss < most_loss) | (not request.complete))
 
     width, own = rows.ones + 2 * n, F.shape[:-2]
     no_picks = jnp.zeros((*own, n), jnp.int32), jnp.zeros((*own, n))

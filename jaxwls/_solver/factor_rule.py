@@ -8,14 +8,7 @@ from .._core.masking import divide
 from .._core.problem import Problem
 from .._core.solution import HeavyRows, Solution
 from .inverse import solved_for
-from .stacked import (
-    changes_beyond_light_rows,
-    slopes,
-    stack,
-    tangent_of,
-    times_the_rest,
-    top_of,
-)
+from .stacked import changes_beyond_light_rows, slopes, stack, tangent_of, times_the_rest, top_of
 
 
 def factor_tangent(

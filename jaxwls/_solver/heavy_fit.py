@@ -10,9 +10,7 @@ from .._core.solution import Complete
 from . import heavy_rows
 from .derivatives import Results
 from .inverse import solved_for
-from .stacked import (
-    over_weights,
-)
+from .stacked import over_weights
 
 
 class HeavyFit(NamedTuple):

@@ -26,14 +26,7 @@ from .._jax.batching import mapped_like, mapped_like_arguments
 from .._jax.float64 import linear_map
 from .._kernels import passes
 from . import dual
-from .stacked import (
-    light_rows,
-    slopes,
-    stack,
-    tangent_of,
-    times_the_rest,
-    top_of,
-)
+from .stacked import light_rows, slopes, stack, tangent_of, times_the_rest, top_of
 
 # From this many terms in a product with the factor, a CPU's passes beat XLA's fused sums.
 LEAST_TERMS_FOR_PASSES = 64
@@ -64,7 +57,6 @@ def solved_for(problem: Problem, solution: Complete, v: Array, null: bool = Fals
 def inverse(null: bool, problem: Problem, solution: Complete, v: Array) -> Array:
     """Where it is not differentiated, v need not be stacked: the rest is then taken as zero."""
     heavy, (top, below) = None if null else solution.heavy, jnp.split(v, [problem.rows.P], -2)
-
     in_dual, on_cpu = isinstance(solution, DualSolution), backends.branches_are_free()
     by_passes = on_cpu and problem.rows.P * top.shape[-2] * top.shape[-1] >= LEAST_TERMS_FOR_PASSES
 

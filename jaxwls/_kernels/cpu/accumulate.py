@@ -7,18 +7,7 @@ import numpy as np
 from ..tolerances import LEAST_ONE_MINUS_LEVERAGE
 from .compiler import routine
 from .product import DENSE, multiply
-from .simd import (
-    LANES,
-    Pointer,
-    inlined,
-    leading,
-    load,
-    splat,
-    sqrt,
-    store,
-    total,
-    where,
-)
+from .simd import LANES, Pointer, inlined, leading, load, splat, sqrt, store, total, where
 from .tiles import RowRange, Scratch, TileShape, fill
 
 # What `accumulate` takes the moments of: [X y], [X r], [XF r], or the scores of a sandwich, which

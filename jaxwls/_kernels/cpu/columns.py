@@ -83,7 +83,7 @@ def to_columns(
     A source at the address 0 is one column of ones.
     """
     rows, width = shape
-    size, square, ahead = rows * width, as_vectors(spare), rows * width
+    size, square = rows * width, as_vectors(spare)
     if width == 1:
         for i in range(0, rows, LANES):
             prefetch(source, i + 2 * MOST_HEIGHT)
@@ -94,7 +94,7 @@ def to_columns(
     for i in range(0, rows, LANES):
         for j in range(0, width, LANES):
             at, to = i * width + j, tile + (j * height + i)
-            prefetch(source, ahead + i * width + j * LANES)
+            prefetch(source, size + i * width + j * LANES)  # the next tile
             if at <= last:
                 _read_square(to, height, source, at, width)
                 continue

@@ -17,18 +17,7 @@ from .calls import Input, Output, Result, launch, unpack
 from .columns import BLOCK, SPARE, copy_matrix, from_columns, set_column
 from .handler import FINISHED, NO_MEMORY
 from .product import DENSE, multiply
-from .simd import (
-    LANES,
-    Pointer,
-    allocate,
-    inlined,
-    is_null,
-    load,
-    padded,
-    release,
-    skip,
-    store,
-)
+from .simd import LANES, Pointer, allocate, inlined, is_null, load, padded, release, skip, store
 
 ROWS = 24  # in a block; a multiple of every `BLOCK`
 
@@ -77,7 +66,7 @@ def factor_matrices(frame: int, begin: int, end: int) -> int:
                 inverse[i * stride + i] = 1.0
                 for t in range(done):
                     negated[t] = -upper[block + t * stride + i]
-                for matrix, start, stop in ((upper, i & -LANES, P), (inverse, 0 * i, i + 1)):
+                for matrix, start, stop in ((upper, i & -LANES, P), (inverse, np.int64(0), i + 1)):
                     C, B = (matrix + (i * stride + start), 0), (matrix + (block + start), stride)
                     multiply(C, (negated, 0, 1), B, (1, stop - start, done), True, DENSE, DENSE)
                 scale = 1 / np.sqrt(own[i])

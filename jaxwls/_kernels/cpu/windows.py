@@ -5,6 +5,7 @@ and a prefix of the next. Each is a triangular factor that takes in one row at a
 Householder steps in the columns' own order. What is too ill-conditioned for that is left to QR.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -51,7 +52,7 @@ CHUNK = 128  # suffixes that are kept at a time; the others are rebuilt from che
 # A heavy row that is not the pivot leaves its rounding in the light ones, eps over this share.
 LEAST_PIVOT_SHARE = 1e-3
 MOST_COLUMNS, MOST_TARGETS = 32, 16  # beyond these, a chunk of suffixes outgrows the cache
-MOST_WITHOUT_SUFFIXES = 65  # beyond this, the blocks' matrix products are quicker
+MOST_WITHOUT_SUFFIXES = 65  # with every lane in use; otherwise the blocks are quicker
 
 
 class Call(NamedTuple):
@@ -350,7 +351,7 @@ def solve_stretches(frame: int, begin: int, end: int) -> int:
 
 
 def _applies(rows: Rows, *_: object, window: int, **__: object) -> bool:
-    if window >= rows.n:
+    if window >= rows.n and math.prod(rows.batch) >= LANES:
         return max(rows.P, rows.k) <= MOST_WITHOUT_SUFFIXES
     return rows.P <= MOST_COLUMNS and rows.k <= MOST_TARGETS
 
