@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -116,4 +117,5 @@ def new_shapes():
 
     X, y, _ = problems(50, 1000, dtype=np.float64)
     table("`fit` at 50 × 1,000 in float64, ms", "jaxwls", "statsmodels")
-    row(milliseconds(jaxwls.fit, X, y), milliseconds(lambda: sm.OLS(y, X).fit().params))
+    with warnings.catch_warnings(action="ignore"):  # statsmodels warns of the rank in each call
+        row(milliseconds(jaxwls.fit, X, y), milliseconds(lambda: sm.OLS(y, X).fit().params))
